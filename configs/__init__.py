@@ -1,0 +1,1 @@
+"""Hydra groups, and one short file for each config name."""

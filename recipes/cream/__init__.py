@@ -1,0 +1,1 @@
+"""Cream of the Crop: supernet search and retraining."""

@@ -1,0 +1,1 @@
+"""RESA and SCNN lane detection on CULane."""

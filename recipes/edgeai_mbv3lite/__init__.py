@@ -1,0 +1,1 @@
+"""MobileNetV3Lite on ImageNet."""

@@ -1,0 +1,1 @@
+"""FaRL face parsing on LaPa."""

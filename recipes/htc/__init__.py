@@ -1,0 +1,1 @@
+"""Hybrid Task Cascade on COCO."""

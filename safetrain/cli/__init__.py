@@ -1,0 +1,1 @@
+"""The command line: verbs, Hydra composition and the config check."""

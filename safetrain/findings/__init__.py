@@ -1,0 +1,1 @@
+"""What can go wrong: codes, explanations, and their terminal and JSON forms. Imports no torch."""

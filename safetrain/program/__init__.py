@@ -1,0 +1,1 @@
+"""Running an unchanged program, and its children, under the rules."""
