@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ class EpochPlans:
     def __init__(self, arrange: Callable[[np.random.Generator], Sequence[np.ndarray]], seed: int, rank: int) -> None:
         self.arrange, self.seed, self.rank = arrange, seed, rank
         self.epoch = 0
+        self.start = 0
+        """Batches to leave out at the epoch's beginning, because a resumed run has seen them."""
         self._length = len(arrange(np.random.default_rng(seed)))
 
     def set_epoch(self, epoch: int) -> None:
@@ -31,7 +34,8 @@ class EpochPlans:
     def __iter__(self) -> Iterator[BatchPlan]:
         batches = self.arrange(np.random.default_rng([self.seed, self.epoch]))
         seeds = np.random.default_rng([self.seed, self.epoch, self.rank + 1]).integers(2**32, size=len(batches))
-        return (BatchPlan(batch.tolist(), int(seed)) for batch, seed in zip(batches, seeds))
+        remaining = islice(zip(batches, seeds), self.start, None)
+        return (BatchPlan(batch.tolist(), int(seed)) for batch, seed in remaining)
 
 
 class PlannedBatches(Dataset):
@@ -39,6 +43,9 @@ class PlannedBatches(Dataset):
 
     def __init__(self, samples: Dataset, collate: Callable[[list[Any]], Any]) -> None:
         self.samples, self.collate = samples, collate
+
+    def __len__(self) -> int:
+        return len(self.samples)  # type: ignore[arg-type]
 
     def __getitem__(self, plan: BatchPlan) -> Any:
         python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
