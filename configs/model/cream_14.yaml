@@ -1,0 +1,8 @@
+# @package _global_
+child:
+  published: 14
+task:
+  schedule:
+    decay: steps
+trainer:
+  max_epochs: ${if_demo:-1,500}
