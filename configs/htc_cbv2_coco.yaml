@@ -40,5 +40,5 @@ optimizer:
 
 trainer:
   max_epochs: ${if_demo:-1,20}
-  max_steps: ${if_demo:250,-1}
+  max_steps: ${if_demo:200,-1}
   sync_batchnorm: true  # only the 4conv head has any

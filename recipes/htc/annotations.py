@@ -64,12 +64,9 @@ def _checked(content: Any, section: str, path: Path) -> list[Record]:
             if not fits(record.get(field)):
                 found = f"is {record[field]!r:.60}" if field in record else "is missing"
                 raise InputError(f"{path}: `{field}` of {section}[{position}] {found}; it must be {expected}")
+    # Only a flag can be absent by now.
     return [
-        {
-            field: record.get(field) or 0 if rule[0] is _flag else record[field]
-            for field, rule in FIELDS[section].items()
-        }
-        for record in records
+        {field: 0 if record.get(field) is None else record[field] for field in FIELDS[section]} for record in records
     ]
 
 
@@ -119,10 +116,14 @@ class Annotations:
         shape, segmentation = [image["height"], image["width"]], annotation["segmentation"]
         try:
             if isinstance(segmentation, list):
+                if not math.isfinite(sum(map(sum, segmentation))):
+                    raise ValueError("a coordinate is not finite")
                 rings = [rle.fr_poly(ring, *shape) for ring in segmentation if len(ring) >= 6]
                 return rle.merge(rings or [{"size": shape, "counts": [math.prod(shape)]}])
             if segmentation.get("size") != shape:
                 raise ValueError(f"its size is {segmentation.get('size')}, but the image's is {shape}")
+            if isinstance(counts := segmentation["counts"], list) and sum(counts) != math.prod(shape):
+                raise ValueError(f"its runs cover {sum(counts)} of {math.prod(shape)} pixels")
             return rle.merge([segmentation])
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(f"{self.path}: cannot read a segmentation of image {image['id']}: {error}") from None

@@ -53,7 +53,7 @@ def write_shapes(root: Path) -> None:
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
         for number in range(1, count + 1):
-            pixels, stuff, objects = _scene(rng, objects=rng.integers(2, 5) if number % 20 else 0)
+            pixels, stuff, objects = _scene(rng, objects=int(rng.integers(2, 5)) if number % 20 else 0)
             name = f"{number:012}"
             Image.fromarray(pixels).save(root / split / f"{name}.jpg", quality=92)
             Image.fromarray(stuff).save(root / "stuffthingmaps" / split / f"{name}.png")

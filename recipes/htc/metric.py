@@ -11,8 +11,8 @@ from torchmetrics import Metric
 from .annotations import Record
 from .results import without
 
-FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
-FIGURES += ("ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large")
+FIGURES = ["ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"]
+FIGURES += ["ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large"]
 KINDS = {"box": ("bbox", "segmentation"), "mask": ("segm", "bbox")}  # COCO's name, and the field that it must not see
 
 
@@ -34,14 +34,14 @@ class CocoAP(Metric):
             self.add_state(kind, [], dist_reduce_fx=None)
 
     def update(self, images: Sequence[Record], results: Sequence[Record]) -> None:
-        """`images` are COCO's records, each with its `annotations`; `results` are in COCO's result format."""
+        """`images` are COCO's records, each with its `annotations`; each result has a box and a mask."""
         sizes = [{key: image[key] for key in ("id", "width", "height")} for image in images]
         annotations = (annotation for image in images for annotation in image["annotations"])
-        truths = [{**annotation, "id": number} for number, annotation in enumerate(annotations, 1)]
+        # pycocotools ignores crowds and only crowds, whatever `ignore` says.
+        truths = without("ignore", [{**annotation, "id": number} for number, annotation in enumerate(annotations, 1)])
         for kind, (field, unwanted) in KINDS.items():
             evaluator = StreamingEval(self.categories, field)
-            found = [result for result in without(unwanted, results) if result.keys() & {"bbox", "segmentation"}]
-            evaluator.update(sizes, without("ignore", truths), found)
+            evaluator.update(sizes, truths, without(unwanted, results))
             getattr(self, kind).append(torch.frombuffer(bytearray(evaluator.to_bytes()), dtype=torch.uint8))
 
     def _gathered(self, kind: str) -> list[bytes]:

@@ -27,7 +27,7 @@ def paste(probabilities: np.ndarray, box: Sequence[float], height: int, width: i
     """A mask sampled at the pixels' centres, with zeros around its grid. Only the box's own pixels are computed."""
     left, top, right, bottom = box
     canvas = np.zeros((height, width), np.uint8, order="F")
-    if right > left and bottom > top:
+    if right > max(left, 0) and bottom > max(top, 0):
         rows, down = _resampling(top, bottom, height, probabilities.shape[0])
         columns, across = _resampling(left, right, width, probabilities.shape[1])
         canvas[rows, columns] = (across @ (down @ probabilities).T >= 0.5).T
@@ -57,7 +57,10 @@ def coco_results(detections: Detections, images: Sequence[Record], category_ids:
 
 def without(field: str, results: Sequence[Record]) -> list[Record]:
     """Mask results must come without `bbox`, or COCO's evaluation sorts them into sizes by their boxes' areas."""
-    return [{key: value for key, value in result.items() if key != field} for result in results]
+    copies = [result.copy() for result in results]
+    for copy in copies:
+        copy.pop(field, None)
+    return copies
 
 
 def picture(image: Record, results: Sequence[Record], names: dict[int, str]) -> Image.Image:

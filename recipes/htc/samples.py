@@ -106,7 +106,7 @@ class TrainingSet(Dataset):
         self.label_of = {category: label for label, category in enumerate(annotations.categories)}
         self.kept = np.flatnonzero((annotations.counts > 0) & (annotations.sizes.min(1) >= SMALLEST_SIDE))
         self.landscape = np.greater(*annotations.sizes[self.kept].T)
-        names = [annotations.names[index] for index in self.kept]
+        names = [annotations.names[index] for index in self.kept.tolist()]
         _require_images(folder, names, annotations)
         self.stuff_names = StringTable([]) if stuff_folder is None else _find_stuff_maps(stuff_folder, names)
 
@@ -186,7 +186,7 @@ class UnlabelledSet(Dataset):
 
 
 def _padded(arrays: Sequence[np.ndarray], shape: Sequence[int], dtype: type, fill: int = 0) -> Tensor:
-    stacked = np.full((len(arrays), *shape), fill, dtype)
+    stacked: np.ndarray = np.full((len(arrays), *shape), fill, dtype)
     for slot, array in zip(stacked, arrays):
         slot[tuple(map(slice, array.shape))] = array
     return torch.from_numpy(stacked)

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.ops import box_iou, nms
 
 from .boxes import take
@@ -14,8 +15,11 @@ def suppress(boxes: Tensor, scores: Tensor, iou: float) -> Tensor:
     """`scores` [N, K], with -inf for each box that NMS within its image removes."""
     # Side by side, the images cannot overlap, so one call serves them all.
     offsets = torch.arange(boxes.shape[0], device=boxes.device) * (boxes.max() + 1)
-    kept = nms((boxes + offsets[:, None, None]).flatten(0, 1), scores.flatten(), iou)
-    return torch.full_like(scores.flatten(), -math.inf).scatter(0, kept, scores.flatten()[kept]).view_as(scores)
+    # One more box, with no area, always survives: an exported `nms` asserts that it keeps at least two.
+    all_boxes = F.pad((boxes + offsets[:, None, None]).flatten(0, 1), (0, 0, 0, 1))
+    all_scores = F.pad(scores.flatten(), (0, 1))
+    kept = nms(all_boxes, all_scores, iou)
+    return torch.full_like(all_scores, -math.inf).scatter(0, kept, all_scores[kept])[:-1].view_as(scores)
 
 
 def best_proposals(boxes: Tensor, scores: Tensor, count: int) -> tuple[Proposals, Tensor]:
