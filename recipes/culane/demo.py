@@ -9,7 +9,7 @@ from PIL import Image
 from .lanes import FRAME_HEIGHT, FRAME_WIDTH, Lane, lanes_name, write_lanes
 from .lists import category_list
 
-FRAMES = {"train": 160, "val": 48, "test": 24}
+FRAMES = {"train": 160, "val": 48, "test": 25}
 CATEGORIES = ("normal", "curve", "night", "normal", "curve", "night", "normal", "cross")  # taken in turn
 HORIZON = 250
 

@@ -12,7 +12,7 @@ from safetrain.data import read_lines
 from .lanes import SLOTS
 from .metric import CATEGORIES
 
-TRAINING_ROW = re.compile(rf"(.+?\.(?:jpe?g|png))\s+(.+?)((?:\s+[01]){{{SLOTS}}})", re.IGNORECASE)
+TRAINING_ROW = re.compile(rf"(.+?\.(?:jpe?g|png))\s+(.+\.\w+)((?:\s+[01]){{{SLOTS}}})", re.IGNORECASE)
 
 
 def _relative(path: str) -> str:

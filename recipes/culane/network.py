@@ -73,9 +73,11 @@ class LaneNetwork(nn.Module):
 class RESANetwork(LaneNetwork):
     """Its class logits are [N, 5, H, W]."""
 
-    def __init__(self, *, iterations: int = 5, inplace_messages: bool = False, **trunk: Any) -> None:
+    def __init__(
+        self, *, iterations: int = 5, alpha: float = 2.0, inplace_messages: bool = False, **trunk: Any
+    ) -> None:
         super().__init__(**trunk)
-        self.spatial_conv = RESA(self.channels, iterations, inplace=inplace_messages)
+        self.spatial_conv = RESA(self.channels, iterations, alpha, inplace=inplace_messages)
         self.decoder = BilateralDecoder(self.channels)
         self.lane_classifier = ExistenceFromFeatures(self.channels, self.map_size)
 
