@@ -26,14 +26,16 @@ def split_folder(root: Path, split: str) -> Path:
 
 
 def class_names(folder: Path) -> list[str]:
+    # Also where some are sorted already: a score on the sorted part alone would look like the real one.
+    if loose := next(list_images(folder, nested=False), None):
+        raise InputError(
+            f"{folder} holds images outside any class folder (first: {loose}). Move each image into a folder named "
+            "after its class; for ImageNet's validation set, the devkit's ground truth or LOC_val_solution.csv "
+            "gives the classes"
+        )
     if names := list_folders(folder):
         return names
-    if next(list_images(folder), None) is None:
-        raise InputError(f"{folder} holds no class folders")
-    raise InputError(
-        f"{folder} holds images but no class folders. Move each image into a folder named after its class; "
-        "for ImageNet's validation set, the devkit's ground truth or LOC_val_solution.csv gives the classes"
-    )
+    raise InputError(f"{folder} holds no class folders; if it holds an archive for each class, unpack those")
 
 
 def read_class_index(path: str) -> dict[str, int]:
@@ -96,5 +98,6 @@ class Images(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         name = self.names[index]
-        picture = self.transform(read_rgb(self.folder / name))
+        # Not `folder / name`: pathlib interns each part, and Python 3.12 never frees those.
+        picture = self.transform(read_rgb(f"{self.folder}/{name}"))
         return {"images": torch.from_numpy(np.array(picture)), "labels": int(self.labels[index]), "names": name}

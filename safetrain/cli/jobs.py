@@ -27,12 +27,21 @@ from .run_folder import Run, choose_run, locked
 from .schema import build, check_components
 from .trainers import build_trainer
 
+NEEDLESS_ADVICE = (
+    "does not have many workers",
+    "in eval mode at the start",
+    "smaller than the logging interval",
+    "exists and is not empty",
+    "LeafSpec",
+    "predict returned None",
+    "DistributedSampler. is used",
+)
+
 
 def _quieten_lightning() -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for advice in ("does not have many workers", "in eval mode at the start", "smaller than the logging interval",
-                   "exists and is not empty", "LeafSpec", "predict returned None", "DistributedSampler. is used"):  # fmt: skip
+    for advice in NEEDLESS_ADVICE:
         warnings.filterwarnings("ignore", f"(?s).*{advice}")
 
 
@@ -95,7 +104,6 @@ def _fit(trainer: Trainer, task: LightningModule, data: LightningDataModule, out
         try:
             # Absolute, because Lightning reads a path such as `last` as a keyword.
             trainer.fit(task, datamodule=data, ckpt_path=run.checkpoint and run.checkpoint.absolute())
-            checkpoints.save_last()
             if trainer.enable_validation and outputs.validated_at != trainer.global_step:
                 trainer.validate(task, datamodule=data, verbose=False)
                 checkpoints.save_if_best()
@@ -125,7 +133,7 @@ def _train_or_evaluate(verb: str, config: DictConfig, task: LightningModule, dat
     with ExitStack() as held:
         run = on_rank_zero(trainer, lambda: _claim(verb, config, resume, trainer.world_size, held))
         if config.trainer.get("default_root_dir") is None:  # or Lightning resumes any hpc_ckpt in the current folder
-            trainer._default_root_dir = os.fspath(run.folder)
+            trainer._default_root_dir = os.fspath(run.folder)  # type: ignore[attr-defined]
         outputs = RunOutputs(verb, config, run.folder)
         _add_callback(trainer, outputs)
         try:
@@ -146,8 +154,9 @@ def _train_or_evaluate(verb: str, config: DictConfig, task: LightningModule, dat
 def run(verb: str, config: DictConfig, args: argparse.Namespace) -> int:
     _quieten_lightning()
     check_components(config)
-    if verb == "fit" and not config.demo and config.data.get("root", "") is None:
-        raise InputError("demo=false trains the full-size model, which needs data.root")
+    reads_root = verb in ("fit", "validate", "test") or (verb == "predict" and not config.data.get("predict_path"))
+    if reads_root and not config.demo and config.data.get("root", "") is None:
+        raise InputError(f"`{verb}` with demo=false uses the full-size model on real data, so it needs data.root")
     # Outside training there is nothing to save, so Ctrl-C ends the process as SIGTERM does.
     with handled({signal.SIGINT: signal.SIG_DFL}):
         lightning.seed_everything(config.seed, verbose=False)

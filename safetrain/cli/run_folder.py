@@ -100,7 +100,8 @@ def _choose_fit(parent: Path, folder: Path | None, resume: str | None, config_te
         return Run(home if in_place else fresh_folder(parent), checkpoint)
     if (folder / LAST).exists() and not (folder / LAST).samefile(checkpoint):
         raise InputError(
-            f"resuming {checkpoint} in {folder} would replace {folder / LAST}; move that away, or choose another output_dir"
+            f"resuming {checkpoint} in {folder} would replace {folder / LAST}; "
+            "move that away, or choose another output_dir"
         )
     if _holds_results(folder) and not folder.samefile(home):
         raise InputError(f"{folder} already holds another run; choose another output_dir")

@@ -8,30 +8,49 @@ import numpy as np
 
 from ..errors import InputError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "lost+found")
 
 
-def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def _visible_entries(folder: str | Path) -> tuple[list[str], set[str]]:
+    """The sorted names in `folder`, and those among them that are folders."""
+    names, folders = [], set()
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
+                    continue
+                names.append(entry.name)
+                if entry.is_dir():
+                    folders.add(entry.name)
+                elif entry.is_symlink() and not entry.is_file():  # it may be a class, and would shift every label
+                    raise InputError(f"{entry.path} is a link to {Path(entry).readlink()}, which does not exist")
     except OSError as error:
-        raise InputError(f"cannot list the folder {folder}: {error.strerror}") from None
-    return sorted(visible, key=lambda entry: entry.name)
+        raise InputError(f"cannot list {error.filename or folder}: {error.strerror}") from None
+    names.sort()
+    return names, folders
 
 
 def list_folders(folder: str | Path) -> list[str]:
     """Sorted names of the folders in `folder`, links to folders included and hidden ones left out."""
-    return [entry.name for entry in _visible_entries(folder) if entry.is_dir()]
+    return sorted(_visible_entries(folder)[1])
 
 
-def list_images(folder: str | Path) -> Iterator[str]:
-    """Paths of the images at any depth under `folder`, relative to it, sorted by name within each folder."""
-    for entry in _visible_entries(folder):
-        if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in list_images(entry.path))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            yield entry.name
+def _images_under(folder: Path, nested: bool, ancestors: tuple[Path, ...]) -> Iterator[str]:
+    names, folders = _visible_entries(folder)
+    if (real := folder.resolve()) in ancestors:
+        raise InputError(f"{folder} is a link to {real}, a folder that contains it; remove the link")
+    for name in names:
+        if name not in folders:
+            if name.lower().endswith(IMAGE_SUFFIXES):
+                yield name
+        elif nested:
+            yield from (f"{name}/{image}" for image in _images_under(folder / name, nested, (*ancestors, real)))
+
+
+def list_images(folder: str | Path, *, nested: bool = True) -> Iterator[str]:
+    """Paths of the images under `folder`, at any depth if `nested`, relative to it and sorted within each folder."""
+    return _images_under(Path(folder), nested, ())
 
 
 def read_text(path: str | Path) -> str:

@@ -1,5 +1,7 @@
 """The data module that every recipe starts from."""
 
+import signal
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,6 +16,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_co
 
 from ..errors import InputError
 from .batches import EpochPlans, PlannedBatches
+
+
+def _leave_ctrl_c_to_the_rank(worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 class RecipeData(LightningDataModule, ABC):
@@ -89,6 +95,9 @@ class RecipeData(LightningDataModule, ABC):
             dataset,
             num_workers=self.num_workers,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+            # Forked workers share the index with their rank, and are shielded from signals meant for it.
+            multiprocessing_context="fork" if self.num_workers and sys.platform == "linux" else None,
+            worker_init_fn=None if sys.platform == "linux" else _leave_ctrl_c_to_the_rank,
             generator=torch.Generator(),  # or each new iterator would draw from the model's generator
             **options,
         )

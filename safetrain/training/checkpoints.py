@@ -45,6 +45,7 @@ class RunCheckpoints(Checkpoint):
         self.loop.seed, self.loop.batch_size = config["seed"], config["data"].get("batch_size") or 1
         self.loop.epoch_loop.after_update = self._after_update
         self.loop.epoch_loop.after_validation = self.save_if_best
+        self.loop.after_run = self._save_last
         self._best_score = on_rank_zero(trainer, self._score_on_disk)
         self._saved_at, self._saved_batches = time.monotonic(), -1
         self._infinite_by_design: set[str] = set()
@@ -86,7 +87,7 @@ class RunCheckpoints(Checkpoint):
 
         on_rank_zero(self.trainer, write)
 
-    def save_last(self) -> None:
+    def _save_last(self) -> None:
         self._save(self.last)
         self._saved_at, self._saved_batches = time.monotonic(), self.loop.total_batch_idx
 
@@ -101,7 +102,7 @@ class RunCheckpoints(Checkpoint):
         overdue = time.monotonic() - self._saved_at >= self.seconds_between
         received, due = _largest(self.trainer, self.signals.received, int(milestone or overdue))
         if received or due:
-            self.save_last()
+            self._save_last()
         if received:
             raise Stopped(received)
 

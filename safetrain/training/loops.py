@@ -6,7 +6,8 @@ Lightning's own restart logic, which guesses the place from its counters, is swi
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning import Trainer
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops import _FitLoop, _Loop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ..data.batches import EpochPlans
 from ..errors import InputError
@@ -21,6 +23,29 @@ from .buckets import bucket_order, set_bucket_order
 from .checkpoint_io import SECTION
 from .rank_state import generator_states, running_state, seed_rank, set_generator_states, set_running_state
 from .task import Task
+
+
+@contextmanager
+def _effects_undone(trainer: Trainer, checkpoint: dict[str, Any]) -> Iterator[None]:
+    """A resumed epoch's `on_train_epoch_start` runs again, for what no checkpoint holds, such as a frozen layer.
+
+    Whatever it does to state that the checkpoint does hold has been done once already.
+    """
+    rates = [(group, group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    schedules = [(config.scheduler, config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs]
+    yield
+    for group, rate in rates:
+        group["lr"] = rate
+    for scheduler, state in schedules:
+        scheduler.load_state_dict(state)
+    module = trainer.lightning_module
+    if is_overridden("on_train_epoch_start", module):
+        module.on_load_checkpoint(checkpoint)
+    trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        state = checkpoint["callbacks"].get(callback.state_key)
+        if state and is_overridden("on_train_epoch_start", callback):
+            callback.load_state_dict(state)
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -87,6 +112,8 @@ class FitLoop(_FitLoop):
         self.seed, self.batch_size = 0, 1
         self.checkpoint: dict[str, Any] | None = None
         """What is being resumed, until its first epoch is under way."""
+        self.after_run: Callable[[], None] = lambda: None
+        """Called after `on_train_end`, and also when there was nothing left to train."""
         self._mid_epoch = False
         self._epoch_generators: dict[str, Any] | None = None
         self._bucket_order: list[str] = []
@@ -103,7 +130,8 @@ class FitLoop(_FitLoop):
     @property
     def _private_generators(self) -> list[torch.Generator]:
         owners = [owner for loader in self._loaders for owner in (loader, getattr(loader, "sampler", None))]
-        return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+        generators = [getattr(owner, "generator", None) for owner in owners]
+        return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def _generators(self) -> dict[str, Any]:
         return generator_states(self.trainer.strategy.root_device, self._private_generators)
@@ -141,6 +169,7 @@ class FitLoop(_FitLoop):
         if self.checkpoint is not None:
             self._find_place(self.checkpoint[SECTION])
         super().run()
+        self.after_run()
 
     def _saved_rank(self) -> dict[str, Any] | None:
         """This rank's part of the checkpoint, unless the work is now shared out differently."""
@@ -156,7 +185,7 @@ class FitLoop(_FitLoop):
         was_last = batches.is_last_batch or batches.current.ready == saved["batches"]
         # A run that was cut short by `max_steps` closed its epoch early; if it may go on, the epoch does.
         cut_short = batches.current.ready > 0 and not was_last and not self._out_of_steps
-        open_epoch = epochs.current.processed < epochs.current.ready
+        open_epoch = self.trainer.current_epoch < epochs.current.ready
         finished = epochs.current.ready - (open_epoch or cut_short)
         self._mid_epoch = open_epoch or cut_short
         for progress in (epochs.total, epochs.current):
@@ -232,23 +261,10 @@ class FitLoop(_FitLoop):
                 self._set_generators(mine["generators"])
             super().on_advance_start()
             return
-        # `on_train_epoch_start` runs again, for what it sets up and no checkpoint holds, such as a frozen layer.
-        # Whatever it does to state that the checkpoint does hold has been done once already, and is undone.
-        trainer = self.trainer
-        rates = [(group, group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        schedules = [(config.scheduler, config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs]
         counters = self.epoch_progress.state_dict()
-        super().on_advance_start()
+        with _effects_undone(self.trainer, self.checkpoint or {}):
+            super().on_advance_start()
         self.epoch_progress.load_state_dict(counters)
-        for group, rate in rates:
-            group["lr"] = rate
-        for scheduler, state in schedules:
-            scheduler.load_state_dict(state)
-        connector = trainer._checkpoint_connector
-        connector._loaded_checkpoint = self.checkpoint or {}
-        connector.restore_model()
-        connector.restore_callbacks()
-        connector._loaded_checkpoint = {}
 
     def start_epoch(self, fetcher: _DataFetcher) -> bool:
         """Bring the loader to the epoch's next batch, and say whether this epoch is being resumed."""

@@ -10,6 +10,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.utilities import move_data_to_device
+from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 
@@ -74,16 +75,18 @@ def _logged_result(trainer: Trainer, saved: dict[str, Any]) -> _ResultMetric:
     result = _ResultMetric(meta, saved["is_tensor"])
     _set_metric_state(result, saved["state"], trainer.strategy.root_device)
     if not result.is_tensor:
-        result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")  # type: ignore[assignment]
+        result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")
     return result
 
 
 def running_state(trainer: Trainer) -> dict[str, Any]:
     module = trainer.lightning_module
-    # Under manual optimization DDP does not overwrite the other ranks' buffers with those of rank 0.
-    own_buffers = not (trainer.is_global_zero or module.automatic_optimization)
+    # DDP overwrites the other ranks' buffers with those of rank 0 before a forward, but not under manual optimization.
+    wrapper = trainer.strategy.model
+    own_buffers = isinstance(wrapper, DistributedDataParallel) and not wrapper.will_sync_module_buffers()
     state = {
-        "buffers": dict(module.named_buffers()) if own_buffers else {},
+        "own_buffers": own_buffers,
+        "buffers": dict(module.named_buffers()) if own_buffers and not trainer.is_global_zero else {},
         "metrics": {name: _metric_state(part) for name, part in module.named_modules() if isinstance(part, Metric)},
         "logged": {
             key: _logged_state(result)
@@ -97,6 +100,8 @@ def running_state(trainer: Trainer) -> dict[str, Any]:
 
 def set_running_state(trainer: Trainer, state: dict[str, Any]) -> None:
     module, device = trainer.lightning_module, trainer.strategy.root_device
+    if isinstance(trainer.strategy.model, DistributedDataParallel):
+        trainer.strategy.model.require_forward_param_sync = not state["own_buffers"]
     for name, value in state["buffers"].items():
         module.get_buffer(name).copy_(value)
     for name, part in module.named_modules():
