@@ -3,6 +3,7 @@ seed: 1
 output_dir: null  # null: a new folder under runs/
 demo: ${is_null:${oc.select:data.root,given}}
 as_reported: false  # true builds the setup with the fault that was reported
+checkpoint_minutes: 15  # last.ckpt is also written before each validation and at each epoch's end
 
 trainer:  # any argument of lightning.Trainer
   _target_: lightning.Trainer

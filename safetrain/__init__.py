@@ -1,4 +1,4 @@
-"""Right gradients or a stop. Names load on first use, so that importing safetrain imports neither torch nor Lightning."""
+"""Right gradients or a stop. Names load on first use, so that this import loads neither torch nor Lightning."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

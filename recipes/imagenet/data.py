@@ -12,11 +12,9 @@ from torchvision import transforms
 
 from safetrain.data import RecipeData
 
+from ..pixels import normalise
 from .demo import write_textures
 from .folders import Images, labels_by_folder, split_folder
-
-MEAN = (123.675, 116.28, 103.53)
-STD = (58.395, 57.12, 57.375)
 
 
 class TrainingAugmentation(Protocol):
@@ -64,9 +62,7 @@ class ImageNetData(RecipeData):
         return {"images": images, "labels": torch.arange(self.batch_size) % 2, "names": ["dummy"] * self.batch_size}
 
     def on_after_batch_transfer(self, batch: dict[str, Any], dataloader_idx: int) -> dict[str, Any]:
-        pixels = batch["images"]  # [N, H, W, 3], so that the permuted result is channels-last without a copy
-        mean, std = torch.tensor([MEAN, STD]).to(pixels.device, non_blocking=True)
-        images = pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+        images = normalise(batch["images"])
         if self.trainer is not None and self.trainer.training:
             self.augmentation.erase(images)
         return {**batch, "images": images}

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from safetrain import InputError, Task
 from safetrain.weights import load_by_key
 
-from .data import MEAN, STD, ImageNetData
+from ..pixels import MEAN, STD
+from .data import ImageNetData
 from .metric import TopK
 
 

@@ -23,7 +23,9 @@ from omegaconf.errors import OmegaConfBaseException
 from ..errors import InputError, nearest
 
 PACKAGED = Path(str(files("safetrain.configs")))
-PATH_KEYS = re.compile(r"(output_dir|data\.(root|predict_path|class_index))=(?!null$|['\"]|\$\{)(.*)", re.DOTALL)
+PATH_KEYS = re.compile(
+    r"(output_dir|[\w.]+\.(root|class_index|pretrained|\w*_paths?))=(?!null$|['\"]|\$\{)(.*)", re.DOTALL
+)
 
 OmegaConf.register_new_resolver("if_demo", lambda demo, full, *, _root_: demo if _root_.demo else full, replace=True)
 OmegaConf.register_new_resolver("is_null", lambda value: value is None, replace=True)

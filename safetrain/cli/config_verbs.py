@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -27,7 +28,11 @@ def _parse(verb: str, parser: argparse.ArgumentParser, argv: list[str]) -> argpa
         parser.add_argument("--checkpoint", metavar="CKPT", help="one of ours, or one from the setup's original code")
     if verb == "export":
         parser.add_argument("--format", action="append", choices=["torch", "onnx"], help="default: both, if installed")
-    return parser.parse_intermixed_args(argv)
+    args = parser.parse_intermixed_args(argv)
+    if args.resume and re.match(r"[+~]*[\w.]+=", args.resume) and not Path(args.resume).exists():
+        args.overrides.append(args.resume)  # `--resume key=value`
+        args.resume = ""
+    return args
 
 
 def _sweep(args: argparse.Namespace) -> int:

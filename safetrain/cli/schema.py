@@ -13,7 +13,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..errors import InputError, nearest
 
-TOP_LEVEL = {"seed": int, "demo": bool, "as_reported": bool, "output_dir": str | None, "name": str}
+TOP_LEVEL = {
+    "seed": int,
+    "demo": bool,
+    "as_reported": bool,
+    "output_dir": str | None,
+    "name": str,
+    "checkpoint_minutes": float,
+}
 HYDRA_KEYS = {"_target_", "_partial_", "_args_", "_convert_", "_recursive_"}
 
 

@@ -32,6 +32,7 @@ class Task(SafeTrainMixin, LightningModule):
 
     headline: str
     """The metric that picks the best checkpoint, such as `val/top1`. Higher is better."""
+    check_gradients = True
 
     def __init__(
         self,

@@ -1,0 +1,167 @@
+"""Every private torch API that the rules use."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+_C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
+
+sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Node | None] = _C._current_autograd_node
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+saved_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+without_torch_function = _C.DisableTorchFunction
+without_dispatch_modes = _C._DisableTorchDispatch
+
+# (owner, attribute) of the one function behind each public call, however the user imported that call.
+ENGINE = (torch.autograd, "_engine_run_backward")
+CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def is_tracing() -> bool:
+    """Whether the tensors at hand belong to `torch.compile` or `torch.func`, not to the program."""
+    return _C._are_functorch_transforms_active() or torch._guards.TracingContext.try_get() is not None
+
+
+def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, but the compiler is imported only at the first call."""
+    return torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def never_compiled(function: F) -> F:
+    """Keep `torch.compile` out of a hook that C++ calls. Unlike `torch.compiler.disable`, this costs nothing."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_locked_piece(tensor: Tensor) -> bool:
+    """Whether autograd refuses writes to this view because `chunk`, `split` or `unbind` made it."""
+    autograd = _C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) == autograd.CreationMeta.MULTI_OUTPUT_NODE
+
+
+def unlock_piece(tensor: Tensor) -> None:
+    _C._autograd._set_creation_meta(tensor, _C._autograd.CreationMeta.DEFAULT)
+
+
+def packed_values(node: Node) -> Iterator[Any]:
+    """What the pack hooks returned for the tensors that `node` saved."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:  # already freed
+                continue
+            yield from (item.data for item in (saved if isinstance(saved, tuple) else [saved]))
+
+
+def collectives_so_far(group: Any = None) -> int:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0
+    return (group or torch.distributed.group.WORLD)._get_sequence_number_for_group()
+
+
+class EngineCall(NamedTuple):
+    """One `backward` or `autograd.grad`, ready to run."""
+
+    engine: Callable[..., Any]
+    roots: tuple[Any, ...]
+    seeds: tuple[Tensor | None, ...]
+    retain_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unused: bool | None = None
+    options: dict[str, Any] = {}
+
+    @property
+    def accumulates(self) -> bool:
+        return self.options["accumulate_grad"]
+
+    def __call__(self) -> Any:
+        positional = () if self.allow_unused is None else (self.allow_unused,)
+        return self.engine(*self[1:6], *positional, **self.options)
+
+
+class Operator(NamedTuple):
+    name: str
+    written: tuple[int | str, ...]
+    """Positions, or keywords, of the arguments that the operator writes."""
+    tensors: tuple[int, ...]
+    """Positions of the other tensor arguments, where a Python number may arrive."""
+
+
+_COLLECTIVES = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "recv_", "_allgather_base_")
+SPLITS = ("aten::split.Tensor", "aten::split_with_sizes", "aten::unbind.int", "aten::unsafe_split.Tensor")
+
+
+@cache
+def writing_operators() -> list[Operator]:
+    """Each primitive operator that writes to an argument. Composite ones reach these."""
+    operators = []
+    for name in _C._dispatch_get_all_op_names():
+        if name.removeprefix("c10d::") in _COLLECTIVES:  # their schemas do not declare the write
+            operators.append(Operator(name, (0,), ()))
+        if not name.startswith("aten::") or name == "aten::detach_":
+            continue
+        schema = _C._get_schema(*name.partition(".")[::2])
+        if not schema.is_mutable or not _C._dispatch_has_kernel_for_dispatch_key(name, "Autograd"):
+            continue
+        written, tensors = [], []
+        for position, argument in enumerate(schema.arguments):
+            if argument.is_write:
+                written.append(argument.name if argument.kwarg_only else position)
+            elif not argument.kwarg_only and isinstance(argument.type, _C.TensorType):
+                tensors.append(position)
+        operators.append(Operator(name, tuple(written), tuple(tensors)))
+    return operators
+
+
+def autograd_keys() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return ["AutogradCPU", *([f"Autograd{accelerator.type.upper()}"] if accelerator else [])]
+
+
+def current_kernel(name: str, key: str) -> Callable[..., Any]:
+    """Called with the dispatch key set and then the operator's arguments."""
+    return _C._dispatch_get_computed_kernel_for_dispatch_key(name, getattr(_C.DispatchKey, key)).call_boxed
+
+
+def call_with_numbers(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run autograd's own kernel where a Python number stands for a tensor, which `current_kernel` refuses."""
+    name, _, overload = operator.name.removeprefix("aten::").partition(".")
+    if not _C._should_allow_numbers_as_tensors(name):
+        dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+        args = tuple(
+            torch.tensor(value, dtype=dtypes[type(value)])
+            if position in operator.tensors and type(value) in dtypes
+            else value
+            for position, value in enumerate(args)
+        )
+    with without_torch_function():
+        # Our kernels stand under each backend's key, so the alias key still leads to autograd's own.
+        return getattr(getattr(torch.ops.aten, name), overload or "default")._op_dk(
+            _C.DispatchKey.Autograd, *args, **kwargs
+        )
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()

@@ -1,0 +1,113 @@
+"""What is known about one tensor that autograd saved."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import ReferenceType
+
+import torch
+from torch import Tensor
+
+from .sites import Frame, Stack
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers, so that NaN equals itself."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype and torch.equal(_bits(first), _bits(second))
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    bits = _bits(tensor)
+    return bits.sum(dtype=bits.dtype)
+
+
+def faithful_copy(tensor: Tensor) -> Tensor:
+    """A copy with the same strides where that is cheap, since the layout picks the kernel and so the rounding."""
+    tensor = tensor.detach()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    if extent < tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):  # expanded
+        return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return tensor.clone()
+
+
+@dataclass
+class Update:
+    """One optimizer step, or one hand-written update of a parameter."""
+
+    stack: Stack
+    sequence_number: int
+    thread: int
+    found_inf: Tensor | None = None
+
+    @property
+    def happened(self) -> bool:
+        """A fused step runs even when the scaler has it skipped. Asked only on suspicion, as it waits for the device."""
+        return self.found_inf is None or not self.found_inf.item()
+
+
+@dataclass
+class Write:
+    stack: Stack
+    operator: str | None
+    """None if no torch operator made it."""
+
+
+class Record:
+    """Class attributes are the defaults, because one is built for every saved tensor."""
+
+    tensor: Tensor | None = None
+    """An alias of the saved tensor. None under foreign hooks, whose purpose may be to free it."""
+    version: int = 0
+    frame: Frame | None = None
+    backwards: int = 0
+    """How many backward passes had run when it was saved."""
+    generation: Any = None
+    stack: Stack | None = None
+    copy: Tensor | None = None
+    checksum: Tensor | None = None
+    write: Write | None = None
+    update: Update | None = None
+    leaf: Tensor | None = None
+    read = False
+    foreign: "Foreign | None" = None
+
+
+@dataclass
+class Foreign:
+    """A tensor saved under someone else's hooks."""
+
+    packed: Any
+    geometry: tuple[torch.dtype, int, torch.Size, tuple[int, ...]]
+    watchers: "Watchers"
+    scope: "HookScope"
+    written_in_scope: bool = False
+
+    def view_of(self, storage: torch.UntypedStorage) -> Tensor:
+        dtype, offset, shape, strides = self.geometry
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+@dataclass
+class HookScope:
+    recomputes: bool
+    open: bool = True
+
+
+class Watchers(list[ReferenceType[Record]]):
+    """The records of one storage. It hangs on the storage object, and so dies with it."""
+
+    exposed = False
+    """Whether NumPy or other foreign code can write to the memory."""
+    weight: ReferenceType[Tensor] | None = None
+    splits: frozenset[Frame | None] = frozenset()
+    """The lines that cut it into pieces."""
+
+    def live(self) -> list[Record]:
+        return [record for reference in self if (record := reference()) is not None]

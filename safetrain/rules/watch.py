@@ -1,0 +1,115 @@
+"""Switching the watch over saved tensors on and off, and living with other users of autograd's hooks."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import graph
+
+from . import internals
+from .patches import Patches
+from .records import HookScope
+from .saved import SavedTensors
+from .writes import WriteInterceptor
+
+
+class Watch:
+    def __init__(self, saved: SavedTensors) -> None:
+        self.saved = saved
+        self.on = False
+        self.foreign_hooks_seen = False
+        """Autograd checks no versions under anyone's hooks, so writes stay intercepted from then on."""
+        self.other_threads_build_graphs = False
+        self._interceptor = WriteInterceptor(saved)
+        self._numpy = Patches()
+        self._scopes = threading.local()
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(graph.saved_tensors_hooks, "__enter__", self._enter_foreign_hooks)
+        patches.wrap(graph.saved_tensors_hooks, "__exit__", self._exit_foreign_hooks)
+        patches.wrap(graph, "disable_saved_tensors_hooks", self._step_aside)
+        patches.wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
+        patches.callback(self._stop_intercepting)
+        patches.callback(self.switch, False)
+
+    def switch(self, on: bool) -> None:
+        if on == self.on:
+            return
+        self.on = on
+        if on:
+            self._intercept()
+            outer = internals.top_saved_hooks()
+            own = (self.saved.pack, self.saved.unpack)
+            internals.push_saved_hooks(*(own if outer is None else self.saved.compose(*outer, HookScope(False))))
+            return
+        internals.pop_saved_hooks()
+        self.saved.hunt.stop()
+
+    def rest(self) -> None:
+        """Give up the cost on writes too. A watched graph that outlives this is still checked by version."""
+        self.switch(False)
+        if not self.foreign_hooks_seen:
+            self._stop_intercepting()
+
+    def _intercept(self) -> None:
+        if self._interceptor.start():
+            self._numpy.wrap(Tensor, "numpy", self._to_numpy)
+
+    def _stop_intercepting(self) -> None:
+        self._interceptor.stop()
+        self._numpy.close()
+
+    @internals.never_compiled
+    def _to_numpy(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        array = original(tensor, *args, **kwargs)
+        if tensor.is_cpu:
+            self.saved.expose(tensor)
+        return array
+
+    def _enter_foreign_hooks(self, original: Callable[..., Any], hooks: Any) -> Any:
+        result = original(hooks)
+        scope = HookScope(recomputes=type(hooks).__name__ == "_checkpoint_hook")
+        self._scopes.__dict__.setdefault("open", []).append(scope)
+        pair = internals.top_saved_hooks()
+        # Graph modules are hooks for the compiler to inline, and must reach it as they are.
+        if pair is not None and not internals.is_tracing() and not isinstance(pair[0], torch.fx.GraphModule):
+            self.foreign_hooks_seen = True
+            self._intercept()
+            internals.pop_saved_hooks()
+            internals.push_saved_hooks(*self.saved.compose(*pair, scope))
+        return result
+
+    def _exit_foreign_hooks(self, original: Callable[..., Any], hooks: Any, *exception: Any) -> Any:
+        if scopes := self._scopes.__dict__.get("open"):
+            scopes.pop().open = False
+        return original(hooks, *exception)
+
+    @contextmanager
+    def _step_aside(self, original: Callable[..., Any], message: str) -> Iterator[None]:
+        """`torch.func` refuses to run under hooks. Inside it, autograd's own version check holds."""
+        pair = internals.top_saved_hooks()
+        ours = pair is not None and pair[1] == self.saved.unpack
+        if ours:
+            internals.pop_saved_hooks()
+        try:
+            with original(message):
+                yield
+        finally:
+            if ours:
+                internals.push_saved_hooks(*pair)  # type: ignore[misc]
+
+    def _run_thread(self, original: Callable[..., None], thread: threading.Thread) -> None:
+        """Hooks are per thread. One that saves tensors is watched for good, since nobody can switch it later."""
+
+        def pack(tensor: Tensor) -> Any:
+            self.other_threads_build_graphs = True
+            return self.saved.pack(tensor)
+
+        internals.push_saved_hooks(internals.never_compiled(pack), self.saved.unpack)
+        try:
+            original(thread)
+        finally:
+            internals.pop_saved_hooks()
