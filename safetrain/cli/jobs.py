@@ -11,13 +11,13 @@ from typing import Any
 
 import lightning
 from lightning import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from omegaconf import DictConfig, OmegaConf
 
 from ..errors import InputError
 from ..training.checkpoint_io import replace_file
 from ..training.checkpoints import RunCheckpoints, load_for_evaluation
+from ..training.guard_callback import attach_guard
 from ..training.ranks import RankLauncher, meet, on_rank_zero
 from ..training.signals import Stopped, StopSignals, handled, requeue_slurm_job
 from ..training.task import Task
@@ -97,7 +97,8 @@ def _fit(trainer: Trainer, task: LightningModule, data: LightningDataModule, out
         task.restart_average()
     signals = StopSignals(_requeue_signal(trainer))
     checkpoints = RunCheckpoints(trainer, run.folder / "checkpoints", _plain(outputs.config), signals)
-    _add_callback(trainer, checkpoints)
+    trainer.callbacks.append(checkpoints)  # type: ignore[attr-defined]
+    attach_guard(trainer, task).findings_file = run.folder / "findings.json"
     logs = run.folder / "logs"
     trainer.loggers = [CSVLogger(logs, name="csv"), TensorBoardLogger(logs, name="tensorboard"), *trainer.loggers]
     with signals.listening():
@@ -122,11 +123,6 @@ def _fit(trainer: Trainer, task: LightningModule, data: LightningDataModule, out
     return 0
 
 
-def _add_callback(trainer: Any, callback: Any) -> None:
-    """Checkpoint callbacks go last, so that they save what the others have done."""
-    trainer.callbacks.insert(len(trainer.callbacks) if isinstance(callback, Checkpoint) else 0, callback)
-
-
 def _train_or_evaluate(verb: str, config: DictConfig, task: LightningModule, data: Any, resume: str | None) -> int:
     trainer = build_trainer(config, task, data, [], [])
     meet(trainer)
@@ -135,7 +131,7 @@ def _train_or_evaluate(verb: str, config: DictConfig, task: LightningModule, dat
         if config.trainer.get("default_root_dir") is None:  # or Lightning resumes any hpc_ckpt in the current folder
             trainer._default_root_dir = os.fspath(run.folder)  # type: ignore[attr-defined]
         outputs = RunOutputs(verb, config, run.folder)
-        _add_callback(trainer, outputs)
+        trainer.callbacks.append(outputs)  # type: ignore[attr-defined]
         try:
             if verb == "fit":
                 return _fit(trainer, task, data, outputs, run)

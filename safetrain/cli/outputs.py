@@ -9,7 +9,9 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from omegaconf import DictConfig, OmegaConf
 
+from ..findings.report import Report
 from ..training.checkpoint_io import replace_file
+from ..training.guard_callback import attach_guard
 from ..training.task import Task
 
 
@@ -72,11 +74,13 @@ class RunOutputs(Callback):
         module = trainer.lightning_module
         if isinstance(module, Task) and module.pictures:
             plot_pictures(module.pictures, self.folder / "predictions.png", self.title)
-        print(self._summary())
+        print(self._summary(attach_guard(trainer, module).report))
 
-    def _summary(self) -> str:
+    def _summary(self, report: Report) -> str:
         steps = f"{self.metrics['step']} steps, " if "step" in self.metrics else ""
         lines = [f"{self.verb} {self.title}: {steps}{time.monotonic() - self._started:.0f} s"]
         shown = {name: value for name, value in self.metrics.items() if name.startswith(("val", "test", "train/loss"))}
         lines += [f"  {name:<23} {value:.4g}" for name, value in sorted(shown.items())]
+        if self.verb == "fit":
+            lines.append(f"  {'guard':<24}{report.summary()}")
         return "\n".join([*lines, f"  {'folder':<24}{self.folder}"])

@@ -21,6 +21,7 @@ from omegaconf import DictConfig
 from ..data import RecipeData
 from ..errors import InputError
 from ..training.checkpoint_io import SafeCheckpointIO
+from ..training.guard_callback import attach_guard
 from ..training.loops import FitLoop
 from ..training.progress import StepProgress
 from ..training.ranks import RankLauncher
@@ -87,6 +88,7 @@ def build_trainer(
     if not _holds(settings["plugins"], CheckpointIO):
         strategy._checkpoint_io = SafeCheckpointIO()
     trainer.fit_loop = FitLoop(trainer)
+    attach_guard(trainer, task)
     # Lightning's SIGTERM handler can hang several ranks, and exits 0 without saving.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     if type(strategy) is DDPStrategy and getattr(task, "find_unused_parameters", False):

@@ -13,6 +13,7 @@ from .. import __version__
 from ..errors import InputError, SafeTrainError
 from ..weights import load_by_key
 from .checkpoint_io import FORMAT, SECTION, plain_checkpoint, read_checkpoint, write_checkpoint
+from .guard_callback import attach_guard
 from .loops import FitLoop
 from .rank_state import seed_rank
 from .ranks import on_rank_zero
@@ -99,6 +100,9 @@ class RunCheckpoints(Checkpoint):
             self._best_score = score
 
     def _after_update(self, milestone: bool) -> None:
+        guard = attach_guard(self.trainer, self.trainer.lightning_module)
+        if not milestone and any(guard.manual._accumulated.values()):  # one optimizer stepped, another has yet to
+            return
         overdue = time.monotonic() - self._saved_at >= self.seconds_between
         received, due = _largest(self.trainer, self.signals.received, int(milestone or overdue))
         if received or due:

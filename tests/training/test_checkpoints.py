@@ -137,6 +137,14 @@ def test_weights_that_are_not_finite_replace_no_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_loss_that_stays_nan_reaches_no_checkpoint(tmp_path):
+    output = fit(tmp_path, "toy", "output_dir=run", "task.nan_from=14", "checkpoint_minutes=0", status=1)
+    (finding,) = read_json(tmp_path / "run/findings.json")["findings"]
+    assert finding["code"] in output and load(tmp_path / "run")["global_step"] >= 14
+    assert all(value.isfinite().all() for value in load(tmp_path / "run")["state_dict"].values())
+
+
+@pytest.mark.slow
 def test_what_cannot_be_saved_is_found_before_training_and_blocks_nothing(tmp_path):
     record = "trainer.callbacks={_target_:toys.Record}"
     (tmp_path / "run").mkdir()

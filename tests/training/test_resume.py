@@ -86,6 +86,11 @@ def test_three_ranks_add_their_gradients_in_the_same_order(tmp_path):
     check_resume(tmp_path, "toy", ["model.width=300", "trainer.max_epochs=2"], at(0, 4), ranks=3)
 
 
+@pytest.mark.slow
+def test_a_stop_waits_until_no_optimizer_is_accumulating(tmp_path):
+    check_resume(tmp_path, "toy", ["task._target_=toys.TwoRates", "trainer.max_epochs=2"], at(0), ranks=3)
+
+
 RECIPES = {
     "edgeai_mbv3lite": ["model=mbv3lite_small", "data.image_size=32", "data.eval_resize=36", "data.batch_size=4",
                         "data.augmentation.auto_augment=true", "data.augmentation.erasing=0.5"],

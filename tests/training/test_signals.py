@@ -42,6 +42,13 @@ def test_a_later_second_ctrl_c_ends_a_step_that_hangs(tmp_path):
     job.finish(130)
 
 
+def test_an_exception_on_one_rank_ends_both_and_is_shown_once(tmp_path):
+    spoil = "trainer.callbacks={_target_:toys.Spoil,what:raise,step:7}"
+    output = fit(tmp_path, "toy", "output_dir=run", spoil, ranks=2, status=1)
+    assert output.count("KeyError: 'a bug on one rank'") == 1 and "rank 1" in output
+    assert load(tmp_path / "run")["global_step"] == 6
+
+
 def test_slurm_requeues_and_the_same_command_continues_in_one_folder(tmp_path):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requests\n')
     (tmp_path / "scontrol").chmod(0o755)

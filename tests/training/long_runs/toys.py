@@ -91,16 +91,17 @@ class ToyData(RecipeData):
 class ToyTask(Task):
     headline = "val/closeness"
 
-    def __init__(self, *, pretrained: str | None = None, **common):
+    def __init__(self, *, pretrained: str | None = None, nan_from: int = 10**9, **common):
         super().__init__(**common)
-        self.pretrained = pretrained
+        self.pretrained, self.nan_from = pretrained, nan_from
 
     def load_pretrained(self):
         if self.pretrained:
             self.network.load_state_dict(torch.load(self.pretrained))
 
     def losses(self, batch):
-        return {"error": F.mse_loss(self.network(batch[0] + noise()).float(), batch[1])}
+        inputs = batch[0] + (torch.nan if self.global_step >= self.nan_from else noise())
+        return {"error": F.mse_loss(self.network(inputs).float(), batch[1])}
 
     def infer(self, batch):
         return self.evaluated(batch[0])
@@ -110,6 +111,21 @@ class ToyTask(Task):
 
     def score(self, metric, batch, predictions):
         metric.update(-(predictions - batch[1]).abs())
+
+
+class TwoRates(ToyTask):
+    """Steps one optimizer in every batch, and another in every third."""
+
+    def __init__(self, **common):
+        super().__init__(**common)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [self.build_optimizer(part.parameters()) for part in (self.network[:2], self.network[2:])]
+
+    def training_step(self, batch, batch_idx):
+        for optimizer, batches in zip(self.optimizers(), (1, 3)):
+            self.safe_update(self.losses(batch)["error"], optimizer, accumulate=batches)
 
 
 class OwnData(LightningDataModule):
@@ -218,7 +234,7 @@ class Record(Callback):
 
 
 class Spoil(Callback):
-    """After `step` updates: `weights` makes one NaN, `disk` fills the disk, and `pause` waits to be killed."""
+    """After `step` updates: `weights` makes one NaN, `disk` fills the disk, `raise` fails the last rank, `pause` hangs."""
 
     def __init__(self, what: str, step: int):
         self.what, self.step = what, step
@@ -230,6 +246,8 @@ class Spoil(Callback):
             pl_module.averaged[0].bias[0] = torch.nan
         elif self.what == "disk" and trainer.is_global_zero:
             (pl_module.output_dir / "checkpoints" / ".last.ckpt.partial").symlink_to("/dev/full")
+        elif self.what == "raise" and trainer.global_rank == trainer.world_size - 1:
+            raise KeyError("a bug on one rank")
         elif self.what == "pause":
             Path("paused").touch()
             time.sleep(300)
