@@ -10,12 +10,12 @@ seed: 42
 budget:  # millions of multiply-adds at 224 pixels; sets the depths and the resolution
   _target_: safetrain.recipes.cream.space.space_for_budget
   min_flops: 0
-  max_flops: ${if_demo:150,600}
+  max_flops: ${if_demo:100,600}
 
 model:
   _target_: safetrain.recipes.cream.network.SuperNet
   space: ${budget}
-  num_classes: ${if_demo:6,1000}
+  num_classes: 1000  # in the demo too: the classifier starts within 1/sqrt(classes), and with 6 it barely trains
 
 task:
   _target_: safetrain.recipes.cream.search.Search
@@ -25,7 +25,8 @@ task:
     _target_: safetrain.recipes.cream.schedules.linear_decay
     _partial_: true
   seed: ${seed}
-  meta_every: ${if_demo:10,200}
+  board_size: ${if_demo:5,10}
+  meta_every: ${if_demo:20,200}
   demo: ${demo}
   as_reported: ${as_reported}
 
@@ -39,12 +40,15 @@ data:
   hold_out_every: ${if_demo:20,100}
   augmentation:
     _target_: safetrain.recipes.cream.data.Augmentation
+    min_area: ${if_demo:0.5,0.08}
+    colour_jitter: ${if_demo:0.0,0.4}
+    erasing: ${if_demo:0.0,0.2}
 
 optimizer:
-  lr: ${if_demo:0.05,1.0}
+  lr: ${if_demo:0.08,1.0}
   nesterov: true
   weight_decay: 1e-4
 
 trainer:
   max_epochs: ${if_demo:-1,120}
-  max_steps: ${if_demo:150,-1}
+  max_steps: ${if_demo:252,-1}

@@ -13,7 +13,8 @@ from torchvision import transforms
 
 from safetrain import InputError
 
-from ..imagenet.data import MEAN, ImageNetData
+from ..imagenet.data import ImageNetData
+from ..pixels import MEAN
 from .architectures import Architecture
 from .space import SearchSpace
 

@@ -136,13 +136,10 @@ class Search(Classification):
         """The student's loss on held-out `images`, had it taken one lesson on `probe`. Nothing is moved."""
         teacher, weight = self.match_teacher(student)
         targets = self.probabilities(probe, teacher)
-        weights = self.network.path_parameters(student)
         with self.network.statistics_kept(student):
             lesson = F.cross_entropy(self.network(probe, student), targets)
-            # The weight is a scalar, so it can multiply the gradient instead of the loss: no double backward.
-            gradients: Any = self.safe_grad(lesson, list(weights.values()))
-            step = rate * weight
-            taught = {name: weights[name].detach() - step * gradient for name, gradient in zip(weights, gradients)}
+            # The weight is a scalar, so it can scale the rate instead of the loss, which saves a double backward.
+            taught = self.lookahead(lesson, self.network.path_parameters(student), rate * weight)
             return self.hard_loss(functional_call(self.network, taught, (images, student)), labels)
 
     def update_meta_layer(self, student: Operations, probe: Tensor, images: Tensor, labels: Tensor) -> None:

@@ -5,6 +5,9 @@ from functools import partial
 
 import pytest
 import torch
+from safetrain.recipes.cream.architectures import PUBLISHED, Architecture, choose_child, write_best_paths
+from safetrain.recipes.cream.network import ChildNet, SuperNet
+from safetrain.recipes.cream.space import SearchSpace, block_flops, path_flops, slots, space_for_budget
 from support import components, fit
 from timm.models import MobileNetV3
 from timm.models._efficientnet_blocks import SqueezeExcite
@@ -16,9 +19,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from safetrain import InputError
 from safetrain.cli.compose import compose
 from safetrain.cli.schema import build
-from safetrain.recipes.cream.architectures import PUBLISHED, Architecture, choose_child, write_best_paths
-from safetrain.recipes.cream.network import ChildNet, SuperNet
-from safetrain.recipes.cream.space import SearchSpace, block_flops, path_flops, slots, space_for_budget
 
 PATH = ((4,), (1, 2), (0,), (5, 3), (2,))
 
