@@ -77,7 +77,7 @@ class RESANetwork(LaneNetwork):
         self, *, iterations: int = 5, alpha: float = 2.0, inplace_messages: bool = False, **trunk: Any
     ) -> None:
         super().__init__(**trunk)
-        self.spatial_conv = RESA(self.channels, iterations, alpha, inplace=inplace_messages)
+        self.spatial_conv = RESA(self.channels, iterations, alpha, overwrite=inplace_messages)
         self.decoder = BilateralDecoder(self.channels)
         self.lane_classifier = ExistenceFromFeatures(self.channels, self.map_size)
 
@@ -91,7 +91,7 @@ class SCNNNetwork(LaneNetwork):
 
     def __init__(self, *, inplace_messages: bool = False, **trunk: Any) -> None:
         super().__init__(**trunk)
-        self.scnn_layer = SCNN(self.channels, inplace=inplace_messages)
+        self.scnn_layer = SCNN(self.channels, overwrite=inplace_messages)
         self.classifier = nn.Sequential(
             nn.Sequential(OrderedDict(conv=nn.Conv2d(self.channels, CLASSES, 3, padding=1)))
         )

@@ -1,6 +1,6 @@
 """The two message-passing blocks: RESA (Zheng et al., 2021) and SCNN (Pan et al., 2018).
 
-With `inplace`, each block adds its messages into its input, as the code behind the report did. The input is the output
+With `overwrite`, each block adds its messages into its input, as the code behind the report did. The input is the output
 of a ReLU, which backward needs.
 """
 
@@ -33,9 +33,9 @@ def _read_ahead(features: Tensor, shift: int, axis: int) -> Tensor:
 class RESA(nn.Module):
     """Every position gathers from ever more distant ones, all at once, in each of four directions."""
 
-    def __init__(self, channels: int, iterations: int = 5, alpha: float = 2.0, inplace: bool = False) -> None:
+    def __init__(self, channels: int, iterations: int = 5, alpha: float = 2.0, overwrite: bool = False) -> None:
         super().__init__()
-        self.iterations, self.alpha, self.inplace = iterations, alpha, inplace
+        self.iterations, self.alpha, self.overwrite = iterations, alpha, overwrite
         self.conv_d, self.conv_u, self.conv_r, self.conv_l = (
             nn.ModuleList(_message_conv(channels, axis, bias=False) for _ in range(iterations))
             for axis in (ROWS, ROWS, COLUMNS, COLUMNS)
@@ -47,7 +47,7 @@ class RESA(nn.Module):
             for step, conv in enumerate(convs):
                 shift = features.shape[axis] // 2 ** (self.iterations - step)
                 message = F.relu(conv(_read_ahead(features, sign * shift, axis)))
-                if self.inplace:
+                if self.overwrite:
                     features.add_(message, alpha=self.alpha)
                 else:
                     features = features.add(message, alpha=self.alpha)
@@ -57,9 +57,9 @@ class RESA(nn.Module):
 class SCNN(nn.Module):
     """Each row, then each column, gathers from the neighbour that was updated just before it."""
 
-    def __init__(self, channels: int, inplace: bool = False) -> None:
+    def __init__(self, channels: int, overwrite: bool = False) -> None:
         super().__init__()
-        self.inplace = inplace
+        self.overwrite = overwrite
         self.conv_d, self.conv_u, self.conv_r, self.conv_l = (
             _message_conv(channels, axis, bias=True) for axis in (ROWS, ROWS, COLUMNS, COLUMNS)
         )
@@ -70,7 +70,7 @@ class SCNN(nn.Module):
             # The way back stops short of index 0. The published checkpoints were trained so.
             updates = [(onward, index, index - 1) for index in range(1, size)]
             updates += [(back, index, index + 1) for index in range(size - 2, 0, -1)]
-            if self.inplace:
+            if self.overwrite:
                 for conv, target, source in updates:
                     message = F.relu(conv(features.narrow(axis, source, 1)))
                     features.narrow(axis, target, 1).add_(message)

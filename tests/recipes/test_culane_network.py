@@ -82,7 +82,7 @@ def test_message_passing(kind, plain, writes):
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*gradients)
 
-    block.inplace = True
+    block.overwrite = True
     overwritten = block(features.relu())
     torch.testing.assert_close(overwritten, PLAIN[plain](block, features.relu()))
     with pytest.raises(RuntimeError, match=f"is at version {writes};"):
