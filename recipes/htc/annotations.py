@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 
 def _whole(value: Any) -> bool:
-    return type(value) is int and value >= 0
+    return _number(value) and value >= 0 and value % 1 == 0
 
 
 def _number(value: Any) -> bool:
@@ -52,6 +52,7 @@ FIELDS: dict[str, dict[str, Rule]] = {
         "segmentation": (_segmentation, "a list of polygons [x1, y1, x2, y2, ...] or a run-length code"),
     },
 }
+INTEGERS = {"id", "image_id", "category_id", "width", "height", "iscrowd", "ignore"}
 
 
 def _checked(content: Any, section: str, path: Path) -> list[Record]:
@@ -64,9 +65,10 @@ def _checked(content: Any, section: str, path: Path) -> list[Record]:
             if not fits(record.get(field)):
                 found = f"is {record[field]!r:.60}" if field in record else "is missing"
                 raise InputError(f"{path}: `{field}` of {section}[{position}] {found}; it must be {expected}")
-    # Only a flag can be absent by now.
+    # pandas writes 1 as 1.0, and a flag that is absent is 0.
     return [
-        {field: 0 if record.get(field) is None else record[field] for field in FIELDS[section]} for record in records
+        {field: int(record.get(field) or 0) if field in INTEGERS else record[field] for field in FIELDS[section]}
+        for record in records
     ]
 
 
@@ -116,14 +118,14 @@ class Annotations:
         shape, segmentation = [image["height"], image["width"]], annotation["segmentation"]
         try:
             if isinstance(segmentation, list):
-                if not math.isfinite(sum(map(sum, segmentation))):
-                    raise ValueError("a coordinate is not finite")
+                if strays := [value for ring in segmentation for value in ring if not _number(value)]:
+                    raise ValueError(f"the coordinate {strays[0]!r} is not a finite number")
                 rings = [rle.fr_poly(ring, *shape) for ring in segmentation if len(ring) >= 6]
                 return rle.merge(rings or [{"size": shape, "counts": [math.prod(shape)]}])
             if segmentation.get("size") != shape:
                 raise ValueError(f"its size is {segmentation.get('size')}, but the image's is {shape}")
             if isinstance(counts := segmentation["counts"], list) and sum(counts) != math.prod(shape):
                 raise ValueError(f"its runs cover {sum(counts)} of {math.prod(shape)} pixels")
-            return rle.merge([segmentation])
+            return rle.merge([{"size": shape, "counts": counts if isinstance(counts, str) else list(map(int, counts))}])
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(f"{self.path}: cannot read a segmentation of image {image['id']}: {error}") from None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MEAN = (123.675, 116.28, 103.53)
-STD = (58.395, 57.12, 57.375)
+from ..pixels import normalise
+
 STUFF_CLASSES = 183
 STUFF_STRIDE = 8
 UNLABELLED = 255
@@ -26,11 +26,10 @@ class View(NamedTuple):
     def normalised(self) -> Tensor:
         """[N, 3, H, W] in channels-last order, and zero in the padding."""
         device = self.pixels.device
-        mean, std = torch.tensor([MEAN, STD]).to(self.sizes, non_blocking=True)
         rows = torch.arange(self.pixels.shape[1], device=device) < self.sizes[:, 1:]
         columns = torch.arange(self.pixels.shape[2], device=device) < self.sizes[:, :1]
-        inside = rows[:, :, None, None] & columns[:, None, :, None]
-        return ((self.pixels - mean) / std * inside).permute(0, 3, 1, 2)
+        inside = rows[:, None, :, None] & columns[:, None, None, :]
+        return normalise(self.pixels).mul_(inside).to(self.sizes.dtype)
 
     def from_original(self, boxes: Tensor) -> Tensor:
         return self._mirror(boxes * self.scales.repeat(1, 2)[:, None])

@@ -55,8 +55,9 @@ class WindowAttention(nn.Module):
             bias = (bias + seams).repeat(images, 1, 1, 1)
         query, key, value = self.qkv(_windows(padded)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype).contiguous())
-        grid = (images, padded.shape[1] // WINDOW, padded.shape[2] // WINDOW, WINDOW, WINDOW, self.heads, -1)
-        mixed = mixed.transpose(1, 2).reshape(grid).transpose(2, 3).reshape(padded.shape)
+        mixed = mixed.view(images, -1, padded.shape[2] // WINDOW, self.heads, WINDOW, WINDOW, value.shape[3])
+        # A copy whatever the strides, which differ between attention kernels: an export may swap one for another.
+        mixed = mixed.permute(0, 1, 4, 2, 5, 3, 6).clone(memory_format=torch.contiguous_format).view(padded.shape)
         if seams is not None:
             mixed = mixed.roll((SHIFT, SHIFT), (1, 2))
         return self.proj(mixed[:, :height, :width])

@@ -44,6 +44,7 @@ class InstanceSegmentation(Task):
         super().__init__(**common)
         self.pretrained, self.no_decay, self.writes_pictures = pretrained, no_decay, pictures
         self.categories: dict[int, str] = {}
+        self._upstream_names: list[str] = []  # upstream's checkpoints have names but no ids
 
     @property
     def data(self) -> CocoData:
@@ -62,6 +63,8 @@ class InstanceSegmentation(Task):
         if not self.categories:
             if (count := len(annotations.categories)) != self.network.num_classes:
                 raise InputError(f"{annotations.path} lists {count} categories; set model.num_classes={count}")
+            if self._upstream_names not in ([], list(annotations.categories.values())):
+                raise InputError(f"{annotations.path} must list, in order of id, the classes {self._upstream_names}")
             self.categories = annotations.categories
         for category, name in annotations.categories.items():
             if self.categories.get(category) != name:
@@ -98,19 +101,21 @@ class InstanceSegmentation(Task):
                     f"task.pretrained={RANDOM} would freeze random weights; add model.backbone.frozen=false"
                 )
         elif any("roi_head." in key for key in state):
-            self._load_detector(state, new_classes=True)
+            self._load_detector(state, fine_tuning=True)
         else:
             self.network.backbone.load_classifier(state)
 
-    def _load_detector(self, state: dict[str, Tensor], *, new_classes: bool = False) -> None:
-        """With `new_classes`, the layers whose size is the number of classes stay fresh if that number differs."""
+    def _load_detector(self, state: dict[str, Tensor], *, fine_tuning: bool = False) -> None:
+        """`fine_tuning` allows another number of classes, whose layers stay fresh, and no semantic head."""
         own = self.network.state_dict()
         state = {
             key.removeprefix("module.").removeprefix("network."): value
             for key, value in state.items()
             if not key.endswith("relative_position_index")
         }
-        for key in own if new_classes else ():
+        if fine_tuning and self.network.roi_head.semantic_head is None:
+            state = {key: value for key, value in state.items() if ".semantic_head." not in key}
+        for key in own if fine_tuning else ():
             per_class = ".fc_cls." in key or (".mask_head." in key and ".conv_logits." in key)
             if per_class and key in state and len(state[key]) != len(own[key]):
                 state[key] = own[key]
@@ -119,12 +124,13 @@ class InstanceSegmentation(Task):
     def load_upstream(self, checkpoint: dict[str, Any]) -> None:
         self._load_detector(checkpoint.get("state_dict", checkpoint))
         coco = coco_categories()
-        names = checkpoint.get("meta", {}).get("CLASSES") or coco.values()
-        if self.network.num_classes == len(coco) and list(names) == list(coco.values()):
+        self._upstream_names = list(checkpoint.get("meta", {}).get("CLASSES") or ())
+        if self.network.num_classes == len(coco) and self._upstream_names in ([], list(coco.values())):
             self.categories = coco
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        decayed, spared = [], []  # type: ignore[var-annotated]
+        decayed: list[Tensor] = []
+        spared: list[Tensor] = []
         for name, parameter in self.network.named_parameters():
             if parameter.requires_grad:
                 (spared if any(word in name for word in self.no_decay) else decayed).append(parameter)

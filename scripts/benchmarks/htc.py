@@ -10,7 +10,6 @@ import torch
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-
 from safetrain.recipes.htc.annotations import Record
 from safetrain.recipes.htc.metric import FIGURES, KINDS, CocoAP
 from safetrain.recipes.htc.results import without

@@ -13,12 +13,13 @@ import pytest
 import torch
 from PIL import Image
 from pycocotools.coco import COCO
-from support import REPOSITORY, python, read_json, sample
-
-from safetrain import InputError
 from safetrain.recipes.htc.annotations import Annotations
 from safetrain.recipes.htc.data import CocoData
 from safetrain.recipes.htc.metric import FIGURES, CocoAP
+from safetrain.recipes.htc.samples import EvaluationSet, evaluation_batch
+from support import REPOSITORY, python, read_json, sample
+
+from safetrain import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # pycocotools under NumPy 2
 SQUARE = {"image_id": 7, "category_id": 5, "bbox": [8, 4, 16, 12], "area": 192, "iscrowd": 0}
@@ -119,6 +120,15 @@ def test_a_bad_file_is_named(tmp_path, file, damage, message):
     damage(tmp_path / file)
     with pytest.raises(InputError, match=message):
         data.dataset("train")[0]
+
+
+def test_whole_numbers_may_be_written_with_a_point(tmp_path):
+    expected = write_set(tmp_path).annotations("train")
+    expected.path.write_text(json.dumps(json.loads(expected.path.read_bytes(), parse_int=float)))
+    [found] = evaluation_batch([EvaluationSet(Annotations(expected.path), tmp_path / "train2017", [])[0]]).images
+    metric = CocoAP(expected.categories)
+    metric.update([found], [found["annotations"][0] | {"score": 1.0}])
+    assert metric.compute()["mask_ap"] == pytest.approx(100)
 
 
 def test_a_step_holds_one_orientation_and_an_epoch_every_image(tmp_path):

@@ -2,16 +2,17 @@
 
 import pytest
 import torch
+from safetrain.recipes.htc.boxes import decode, encode
+from safetrain.recipes.htc.composite import DualSwin
+from safetrain.recipes.htc.network import HybridTaskCascade
+from safetrain.recipes.htc.resnet import ResNet
+from safetrain.recipes.htc.structures import Truths, View
+from safetrain.recipes.pixels import MEAN, STD
 from support import components
 from torch.nn import functional as F
 from torchvision import ops
 
 from safetrain import InputError
-from safetrain.recipes.htc.boxes import decode, encode
-from safetrain.recipes.htc.composite import DualSwin
-from safetrain.recipes.htc.network import HybridTaskCascade
-from safetrain.recipes.htc.resnet import ResNet
-from safetrain.recipes.htc.structures import MEAN, STD, Truths, View
 
 STAGES = [(0.5, (0.1, 0.2), 1), (0.6, (0.05, 0.1), 0.5), (0.7, (0.033, 0.067), 0.25)]
 SIDE = 64  # fewer than 256 anchors lie inside, so with few proposals everything is drawn and nothing is random
@@ -293,13 +294,14 @@ def test_training_starts_from_a_downloaded_classifier(tmp_path, monkeypatch):
     torch.testing.assert_close(task.network.backbone.state_dict(), state)
 
 
-def test_a_detector_for_other_classes_gives_all_but_its_class_layers(tmp_path):
+@pytest.mark.parametrize("semantic", [True, False])
+def test_a_detector_for_other_classes_gives_all_but_its_class_layers(tmp_path, semantic):
     source = components("htc_coco", "model.num_classes=5")[0].network
     torch.save({"state_dict": {key: value + 1 for key, value in source.state_dict().items()}}, tmp_path / "other.pth")
-    task, _ = components("htc_coco", f"task.pretrained={tmp_path / 'other.pth'}")
+    task, _ = components("htc_coco", f"task.pretrained={tmp_path / 'other.pth'}", f"model.semantic={semantic}")
     task.load_pretrained()
     heads = task.network.roi_head
-    assert heads.bbox_head[2].fc_reg.bias.all() and heads.semantic_head.conv_logits.bias.all()
+    assert heads.bbox_head[2].fc_reg.bias.all() and (not semantic or heads.semantic_head.conv_logits.bias.all())
     assert not heads.bbox_head[2].fc_cls.bias.any() and not heads.mask_head[2].conv_logits.bias.any()
 
 

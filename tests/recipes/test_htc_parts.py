@@ -7,10 +7,6 @@ import numpy as np
 import pytest
 import torch
 from pycocotools import mask as rle
-from timm.models.swin_transformer import SwinTransformer as TimmSwin
-from torch.nn import functional as F
-from torchvision import models, ops
-
 from safetrain.recipes.htc.boxes import IGNORED, NEGATIVE, clip, decode, draw, encode, match
 from safetrain.recipes.htc.composite import DualSwin
 from safetrain.recipes.htc.pooling import Pooler
@@ -21,6 +17,9 @@ from safetrain.recipes.htc.rpn import anchors
 from safetrain.recipes.htc.schedule import WarmupDecay
 from safetrain.recipes.htc.structures import Truths
 from safetrain.recipes.htc.suppression import best_detections, suppress
+from timm.models.swin_transformer import SwinTransformer as TimmSwin
+from torch.nn import functional as F
+from torchvision import models, ops
 
 SWIN = {"depths": (2, 2, 2, 2), "heads": (1, 2, 2, 4)}
 
