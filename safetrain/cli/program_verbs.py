@@ -49,12 +49,11 @@ def _check(args: argparse.Namespace, command: list[str]) -> int:
     outcome = launch(command, Orders(diagnose=True, ignore=args.ignore, steps=args.steps))
     if args.json is not None:
         outcome.report.write(args.json)
-    failed = outcome.status != 0 and not outcome.ended_early
-    ending = f"; the program exited with status {outcome.status}" if failed else ""
+    ending = f"; the program exited with status {outcome.status}" if outcome.failed else ""
     if outcome.report.findings:
         print(f"\n{outcome.report}\n\ncheck: {outcome.report.summary(training=False)}{ending}", file=sys.stderr)
         return 1
-    if failed or not outcome.checked:
+    if outcome.failed or not outcome.checked:
         print(f"check: could not check{ending or '; the program ran no backward pass'}", file=sys.stderr)
         return 2
     print("check: no findings", file=sys.stderr)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from .finding import Finding, Site
+from .rewrites import suggestion
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -25,7 +26,7 @@ def _excerpt(site: Site, label: str, mark: str, gutter: int) -> list[str]:
     return [f"{site.line:>{gutter}} | {source.expandtabs(4)}", f"{'':>{gutter}} | {underline} {label}"]
 
 
-def render(finding: Finding, *, training: bool = False) -> str:
+def render(finding: Finding, *, training: bool = False, suggest: bool = True) -> str:
     """Only while `training` is a finding that can be repaired anything less than an error."""
     marks = [(finding.culprit, finding.label, "^"), *((site, label, "-") for site, label in finding.related)]
     if caller := finding.culprit.called_from:
@@ -47,4 +48,8 @@ def render(finding: Finding, *, training: bool = False) -> str:
     if finding.ranks:
         notes.append(f"on rank{'s' * (len(finding.ranks) > 1)} {', '.join(map(str, finding.ranks))}")
     lines += [f"{blank} |", *(f"{blank} = note: {note}" for note in notes), f"help: {finding.help}"]
+    if changes := suggestion(finding) if suggest else []:
+        lines.append(f"{blank} |")
+    for number, old, new in changes:
+        lines += [f"{number:>{gutter}} {sign} {text.rstrip().expandtabs(4)}" for sign, text in (("-", old), ("+", new))]
     return _CONTROL.sub("?", "\n".join(lines))

@@ -1,14 +1,12 @@
 """The guard inside one process of an unchanged program."""
 
 import atexit
-import os
-from pathlib import Path
 from typing import Any
 
 from ..findings.finding import Finding
 from ..rules.doors import start_watching
 from ..rules.session import Session, announce
-from .mailbox import VARIABLE, Mailbox
+from .mailbox import Mailbox, own_mailbox
 
 
 class StepLimitReached(SystemExit):
@@ -24,6 +22,10 @@ class Agent:
     def start(self) -> None:
         self.session.__enter__()
         atexit.register(self.session.__exit__)
+        if self.orders.record:
+            from .recorder import Recorder
+
+            Recorder(self.mailbox).start(self.session)
         Session.observers.append(self)
         self.session.audits_every_step = self.orders.diagnose
         start_watching(self.session)
@@ -55,5 +57,5 @@ class Agent:
 
 
 def arm() -> None:
-    if (folder := os.environ.get(VARIABLE)) and Path(folder).is_dir():
-        Agent(Mailbox(folder)).start()
+    if mailbox := own_mailbox():
+        Agent(mailbox).start()

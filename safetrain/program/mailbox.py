@@ -17,6 +17,10 @@ class Orders:
     """True for `check`: audit every step, and go on after a fault."""
     ignore: list[str] = field(default_factory=list)
     steps: int | None = None
+    record: bool = False
+    """True for `fix`: seed every generator, and post the values that two runs are compared by."""
+    overlay: dict[str, str] = field(default_factory=dict)
+    """Real paths of source files, each with the file whose content is executed in its place."""
 
 
 class Mailbox:
@@ -49,3 +53,9 @@ class Mailbox:
         except FileExistsError:
             return False
         return True
+
+
+def own_mailbox() -> Mailbox | None:
+    """The one that this process was started with, unless its launcher has gone."""
+    folder = os.environ.get(VARIABLE)
+    return Mailbox(folder) if folder and Path(folder).is_dir() else None

@@ -15,6 +15,8 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 _run_the_shadowed_sitecustomize()
 if importlib.util.find_spec("safetrain") is not None:  # a child may be another environment's Python
+    from safetrain.program import overlay
     from safetrain.program.bootstrap import arm_after_torch_import
 
+    overlay.install()
     arm_after_torch_import()
