@@ -1,0 +1,16 @@
+"""A residual is added in place to the input that a non-reentrant checkpoint will recompute from, under offloading."""
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+torch.manual_seed(0)
+stem, block = nn.Linear(3, 4), nn.Sequential(nn.Linear(4, 4), nn.GELU())
+optimizer = torch.optim.SGD([*stem.parameters(), *block.parameters()], lr=0.2)
+for _ in range(3):
+    with torch.autograd.graph.save_on_cpu():
+        x = stem(torch.randn(6, 3))
+        x += checkpoint(block, x, use_reentrant=False)  # culprit; twin: x = x + block(x)
+    optimizer.zero_grad()
+    x.square().mean().backward()
+    optimizer.step()
