@@ -44,12 +44,15 @@ def read_class_index(path: str) -> dict[str, int]:
         content = json.loads(read_text(Path(path).expanduser()))
         if all(isinstance(value, list) for value in content.values()):
             content = {value[0]: key for key, value in content.items()}
-        labels = {name: int(str(label)) for name, label in content.items()}
     except (ValueError, AttributeError, IndexError, TypeError) as error:
         raise InputError(f'{path} must be JSON like {{"n01440764": 0, ...}}: {error}') from None
-    if min(labels.values(), default=-1) < 0:
-        raise InputError(f"{path} must give each folder a label of 0 or more")
-    return labels
+    labels = {name: str(label).removesuffix(".0") for name, label in content.items()}
+    for name, label in labels.items():
+        if not label.isdecimal():
+            raise InputError(f"{path} gives `{name}` the label `{label}`, which is not a whole number of 0 or more")
+    if not labels:
+        raise InputError(f"{path} names no class")
+    return {name: int(label) for name, label in labels.items()}
 
 
 def labels_by_folder(root: Path, class_index: str | None) -> dict[str, int]:

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from PIL import Image
+from safetrain.recipes.imagenet.folders import read_class_index
 from support import components, sample
 from torchvision.datasets import ImageFolder
 
@@ -49,8 +50,15 @@ def test_a_wrong_layout_says_what_to_do(tmp_path, names, message):
         index(tmp_path, "val")
 
 
-@pytest.mark.parametrize("labels", [{"a": 7, "b": 3}, {"7": ["a", "tench"], "3": ["b", "goldfish"]}])
+@pytest.mark.parametrize("labels", [{"a": 7, "b": 3.0}, {"7": ["a", "tench"], "3": ["b", "goldfish"]}])
 def test_a_class_index_as_windows_saves_it(tmp_path, labels):
     write(tmp_path, "val/a/1.jpg", "val/b/1.jpg")
     (tmp_path / "index.json").write_text(json.dumps(labels, indent=1), encoding="utf-8-sig", newline="\r\n")
     assert index(tmp_path, "val", f"data.class_index={tmp_path}/index.json") == [("a/1.jpg", 7), ("b/1.jpg", 3)]
+
+
+@pytest.mark.parametrize("label", ["-1", "1.5", "null", "NaN", "true", '"n/a"'])
+def test_a_bad_label_is_named_with_its_class(tmp_path, label):
+    (tmp_path / "index.json").write_text(f'{{"a": 0, "b": {label}}}')
+    with pytest.raises(InputError, match=r"index\.json gives `b` the label"):
+        read_class_index(tmp_path / "index.json")

@@ -171,7 +171,8 @@ def test_a_folder_serves_one_run_at_a_time_and_is_free_once_that_is_killed(tmp_p
 
 @pytest.mark.parametrize("kills", [pytest.param(3, marks=pytest.mark.slow), pytest.param(50, marks=pytest.mark.long)])
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, kills):
-    settings = ["model.width=20000", "data.num_workers=1", "trainer.max_epochs=-1", f"trainer.max_steps={12 * kills}"]
+    settings = ["model.width=20000", "data.num_workers=1", "task.optimizer.lr=1e-6"]
+    settings += ["trainer.max_epochs=-1", f"trainer.max_steps={12 * kills}"]
     fit(tmp_path, "toy", *settings, "output_dir=unbroken")
     fit(tmp_path, "toy", *settings, "output_dir=run", send("SIGTERM", 0), status=143)
     last, partial = tmp_path / "run" / LAST, tmp_path / "run/checkpoints/.last.ckpt.partial"

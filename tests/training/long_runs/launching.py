@@ -87,7 +87,7 @@ class Job:
                 os.killpg(rank.pid, signal.SIGKILL)
             rank.join()
 
-    def finish(self, status=0, timeout=600):
+    def finish(self, status=0, timeout=300):
         """Demand the exit status of every rank, and return what they printed."""
         deadline = time.monotonic() + timeout
         for rank in self.ranks:
@@ -134,5 +134,6 @@ def training_state(folder, name="last"):
 
 def assert_same_run(first, second):
     for name in ("last", "best"):
-        assert differences(training_state(first, name), training_state(second, name)) == []
+        different = differences(training_state(first, name), training_state(second, name))
+        assert not different, f"{len(different)} values of {name}.ckpt differ: {different[:3]} ... {different[-3:]}"
     assert (first / "metrics.json").read_text() == (second / "metrics.json").read_text()

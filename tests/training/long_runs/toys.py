@@ -234,7 +234,7 @@ class Record(Callback):
 
 
 class Spoil(Callback):
-    """After `step` updates: `weights` makes one NaN, `disk` fills the disk, `raise` fails the last rank, `pause` hangs."""
+    """After `step` updates, makes one of the `weights` NaN, fills the `disk`, or has a rank `raise` or `pause`."""
 
     def __init__(self, what: str, step: int):
         self.what, self.step = what, step
