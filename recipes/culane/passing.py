@@ -1,7 +1,7 @@
 """The two message-passing blocks: RESA (Zheng et al., 2021) and SCNN (Pan et al., 2018).
 
-With `overwrite`, each block adds its messages into its input, as the code behind the report did. The input is the output
-of a ReLU, which backward needs.
+With `overwrite`, each block adds its messages into its input, as the code behind the report did. The input is the
+output of a ReLU, which backward needs.
 """
 
 import math

@@ -73,7 +73,7 @@ class LaneDetection(Task):
             )
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        logits, existence = self.network(batch["images"])
+        logits, existence = self.network(batch["images"].to(self.dtype))
         masks = batch["masks"].long()
         logits = resize_logits(logits, masks.shape[1:])
         return {
@@ -82,7 +82,7 @@ class LaneDetection(Task):
         }
 
     def infer(self, batch: dict[str, Any]) -> Predictions:
-        logits, existence = self.evaluated(batch["images"])
+        logits, existence = self.evaluated(batch["images"].to(self.dtype))
         return find_lanes(resize_logits(logits, batch["images"].shape[2:]), existence)
 
     def build_metric(self) -> LaneF1:
