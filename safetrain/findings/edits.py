@@ -1,9 +1,8 @@
 """Small changes to source text. libcst sees only the piece that changes, so all else stays as it is, byte for byte."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from difflib import SequenceMatcher
 from enum import IntEnum, auto
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from .finding import Site
@@ -113,22 +112,27 @@ def _rewrite(code: str, edit: Edit) -> str:
     return module.code_for_node((_OF_STATEMENTS | _OF_EXPRESSIONS)[edit.change](cst, node, edit.text))
 
 
-def _replacements(text: str, edits: list[Edit]) -> Iterator[tuple[int, int, str]]:
-    """The new text for each outermost edit, which takes in the edits inside it."""
+def _follow(old: str, origins: list[int], new: str) -> list[int]:
+    """Where each character of `new` came from. One that was added counts as the last one before it that was not."""
+    followed: list[int] = []
+    for source, target, size in SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
+        followed += (followed[-1:] or origins[:1]) * (target - len(followed))
+        followed += origins[source : source + size]
+    return followed
+
+
+def _apply(text: str, start: int, end: int, edits: list[Edit]) -> tuple[str, list[int]]:
+    """That part of the text, edited from the inside out, and the offset that each of its characters had."""
+    result, origins = "", list[int]()
     while edits:
         outer, *rest = edits
-        inner = list(takewhile(lambda edit, end=outer.end: edit.end <= end, rest))  # type: ignore[misc]
-        code = _splice(text, outer.start, outer.end, _replacements(text, inner))
-        yield outer.start, outer.end, _rewrite(code, outer)
-        edits = rest[len(inner) :]
-
-
-def _splice(text: str, start: int, end: int, replacements: Iterable[tuple[int, int, str]]) -> str:
-    parts = []
-    for first, last, new in replacements:
-        parts += [text[start:first], new]
-        start = last
-    return "".join([*parts, text[start:end]])
+        inner = [edit for edit in rest if edit.end <= outer.end]
+        code, code_origins = _apply(text, outer.start, outer.end, inner)
+        rewritten = _rewrite(code, outer)
+        result += text[start : outer.start] + rewritten
+        origins += [*range(start, outer.start), *_follow(code, code_origins, rewritten)]
+        start, edits = outer.end, rest[len(inner) :]
+    return result + text[start:end], [*origins, *range(start, end)]
 
 
 class Edited(Source):
@@ -137,22 +141,11 @@ class Edited(Source):
     def __init__(self, original: Source, edits: Iterable[Edit]) -> None:
         own = {edit for edit in edits if edit.file == original.file}
         nested = sorted(own, key=lambda edit: (edit.start, -edit.end, -edit.change, edit.text))
-        self.original, self.replacements = original, list(_replacements(original.text, nested))
-        super().__init__(original.file, _splice(original.text, 0, len(original.text), self.replacements))
-
-    def _origin(self, offset: int) -> int:
-        """Where this character was. One that is new counts as the last one before it that is not."""
-        for start, end, new in self.replacements:
-            if offset < start:
-                break
-            if offset < start + len(new):
-                place = offset - start
-                blocks = SequenceMatcher(None, self.original.text[start:end], new, False).get_matching_blocks()
-                before = [block for block in blocks if block.size and block.b <= place]
-                return start + (before[-1].a + min(place - before[-1].b, before[-1].size - 1) if before else 0)
-            offset -= len(new) - (end - start)
-        return offset
+        text, self._origins = _apply(original.text, 0, len(original.text), nested)
+        self.original = original
+        super().__init__(original.file, text)
 
     def in_original(self, site: Site) -> Site:
         start, end = self.extent(site)
-        return self.original.moved(site, (self._origin(start), self._origin(max(start, end - 1)) + 1))
+        covered = self._origins[start:end] or self._origins[start - 1 :][:1]
+        return self.original.moved(site, (covered[0], covered[-1] + 1))

@@ -269,8 +269,11 @@ def candidates(finding: Finding, read: Callable[[str], Source | None]) -> list[C
         ordered = [*direct, *likely, *others, *copies]  # a copy made first would be read and written just the same
     elif any(re.fullmatch(r"\w+(\.\w+)+", name) for name in written) and not saves_result:
         ordered = [*likely, *direct, *copies, *others]  # an attribute is state, which others may hold too
+    elif direct or any(isinstance(item, ast.Subscript) for saver in savers for item in _operands(saver.node)):
+        # What defeats the direct form mostly defeats a copy too; and a slice is cheaper to copy than the whole.
+        ordered = [*direct, *likely, *copies, *others]
     else:
-        ordered = [*direct, *copies, *likely, *handed_over, *others]
+        ordered = [*copies, *likely, *handed_over, *others]
     return list(dict.fromkeys([*ordered, *handed_over]))
 
 

@@ -63,7 +63,7 @@ class Run:
     """Forms of printed lines, or single numbers in them, that differ even between two runs of the same source."""
 
     def _values(self) -> dict[tuple[str, str], list[Any]]:
-        values = defaultdict(list)
+        values: dict[tuple[str, str], list[Any]] = defaultdict(list)
         for process, what, tensors in self.outcome.values:
             values[process, what] += tensors
         return values

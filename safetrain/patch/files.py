@@ -52,8 +52,8 @@ class Files:
         names = (name, name) if Path(name).is_absolute() else (f"a/{name}", f"b/{name}")
         old, new = (io.BytesIO(content).readlines() for content in (self._bytes[source.file], self.encode(source)))
         # The tab tells `patch` where a name with spaces ends.
-        headers = [os.fsencode(name + "\t" * (" " in name)) for name in names]
-        lines = difflib.diff_bytes(difflib.unified_diff, old, new, *headers)
+        before, after = (os.fsencode(label + "\t" * (" " in label)) for label in names)
+        lines = difflib.diff_bytes(difflib.unified_diff, old, new, before, after)
         return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
     def write(self, sources: Mapping[str, Source]) -> None:

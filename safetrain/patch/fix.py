@@ -54,7 +54,8 @@ class _Program:
                 raise SystemExit(outcome.status)
             # A loop may have waited for the write that an edit takes away.
             self._time_limit = self._time_limit or 60 + 10 * (time.monotonic() - started)
-            return Run(outcome, *((folder / stream).read_bytes().decode(errors="replace") for stream in ("out", "err")))
+            stdout, stderr = ((folder / stream).read_bytes().decode(errors="replace") for stream in ("out", "err"))
+            return Run(outcome, stdout, stderr)
 
 
 def _obstacle(reference: Run) -> str | None:
