@@ -14,18 +14,20 @@ if TYPE_CHECKING:
 
 
 def update_student(task: "Search", loss: Tensor) -> None:
-    optimizer, _ = task.optimizers()  # type: ignore[misc]
+    optimizer, _ = task.optimizer_pair
     optimizer.zero_grad(set_to_none=False)  # the paths of earlier steps go on moving, by momentum and decay
     task.manual_backward(loss)
     optimizer.step()
-    task.lr_schedulers().step()  # type: ignore[call-arg, union-attr]
+    task.lr_schedulers().step()  # type: ignore[union-attr]
 
 
 def update_meta_layer(task: "Search", student: Operations, probe: Tensor, images: Tensor, labels: Tensor) -> None:
-    optimizer, meta_optimizer = task.optimizers()  # type: ignore[misc]
+    optimizer, meta_optimizer = task.optimizer_pair
     weights = list(task.network.path_parameters(student).values())
     teacher, weight = task.match_teacher(student)
-    lesson = weight * F.cross_entropy(task.network(probe, student), task.probabilities(probe, teacher))
+    targets = task.probabilities(probe, teacher)
+    with task.network.statistics_kept(student):
+        lesson = weight * F.cross_entropy(task.network(probe, student), targets)
     optimizer.zero_grad(set_to_none=False)
     gradients = torch.autograd.grad(lesson, weights, create_graph=True)
     simulated_stem = weights[0] - task.meta_lr * gradients[0]

@@ -69,6 +69,11 @@ class Search(Classification):
         self.distillation_epoch, self.meta_every, self.meta_lr = distillation_epoch, meta_every, meta_lr
         self.board = Board(board_size, accuracy_gap)
 
+    @property
+    def optimizer_pair(self) -> Any:
+        """The supernet's optimizer and the meta layer's."""
+        return self.optimizers()
+
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         (images, labels), held_out = self.data.split(batch)
         probe = images[: self.network.probe_size]
@@ -94,7 +99,7 @@ class Search(Classification):
         if self.as_reported:
             reported.update_student(self, loss)
         else:
-            self.safe_update(loss, self.optimizers()[0])  # type: ignore[index]
+            self.safe_update(loss, self.optimizer_pair[0])
 
         if self._ranking_has_begun():
             top1 = self.trainer.strategy.reduce(_top1(logits, labels)).item()
@@ -143,7 +148,7 @@ class Search(Classification):
             return self.hard_loss(functional_call(self.network, taught, (images, student)), labels)
 
     def update_meta_layer(self, student: Operations, probe: Tensor, images: Tensor, labels: Tensor) -> None:
-        optimizer, meta_optimizer = self.optimizers()  # type: ignore[misc]
+        optimizer, meta_optimizer = self.optimizer_pair
         group = optimizer.param_groups[0]
         # A scheduler of its own would count meta updates, and so hardly leave the peak.
         meta_optimizer.param_groups[0]["lr"] = self.meta_lr * group["lr"] / group["initial_lr"]

@@ -148,7 +148,7 @@ def test_retraining_takes_path_and_resolution_from_a_search(tmp_path):
     file = tmp_path / "best_paths.json"
     write_best_paths(file, [(PUBLISHED[14].path, 60.0), (PATH, 50.0)], 160, demo=False)
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
-    task, data = components("cream_retrain", "demo=false", f"child.best_paths='{tmp_path}'", "child.place=2")
+    task, data = components("cream_retrain", "demo=false", f"child.best_paths={tmp_path}", "child.place=2")
     kernels = [[block.conv_dw.kernel_size[0] for block in stage] for stage in task.network.blocks[1:6]]
     assert (kernels, data.image_size) == ([[7], [3, 5], [3], [7, 5], [5]], 160)
 

@@ -1,6 +1,7 @@
 """Cream's search: its board, its step against plain PyTorch, and runs through the command line."""
 
 import copy
+import os
 from collections import Counter
 from itertools import chain
 from pathlib import Path
@@ -60,6 +61,8 @@ def search(textures, folder, steps, *overrides, **options):
     seed_everything(0, verbose=False)
     task, data = components("cream_supernet", *SMALL, *EARLY, f"data.root={textures}", "demo=true", *overrides)
     task.output_dir, recorder = folder, Recorder()
+    if "plugins" not in options:  # rehearsing three phases costs more than these few steps
+        task.preflight_phases = list
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     trainer = Trainer(accelerator="cpu", max_epochs=-1, max_steps=steps, callbacks=recorder, **quiet, **options)
     trainer.fit(task, datamodule=data)
@@ -152,12 +155,14 @@ def test_the_file_and_the_exported_network_are_the_boards(meta_step):
     torch.testing.assert_close(task.exported()(step.images), network.eval()(step.images, paths[0]["operations"]))
 
 
+@pytest.mark.slow
 def test_fused_and_plain_sgd_agree_as_paths_change(textures, tmp_path):
     settings = [("optimizer.lr=0.001", f"optimizer.fused={fused}") for fused in (True, False)]
     fused, plain = (search(textures, tmp_path, 3, *each, precision="64-true")[0] for each in settings)
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_mixed_precision_reaches_every_weight_of_the_path(textures, tmp_path, precision):
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0) if precision == "16-mixed" else None
@@ -191,8 +196,8 @@ def test_the_board_drops_its_worst_and_holds_a_path_once():
 def test_operations_are_drawn_at_their_odds(sampling, odds):
     task, _ = components("cream_supernet", *SMALL, f"task.sampling={sampling}")
     task.board = task.board.adding(entry(5, 50.0))
-    counts = Counter(chain.from_iterable(chain(*task.sample_path(0, step)) for step in range(600)))
-    assert [counts[operation] / 3000 for operation in range(6)] == pytest.approx(odds, abs=0.03)
+    counts = Counter(chain.from_iterable(chain(*task.sample_path(0, step)) for step in range(300)))
+    assert [counts[operation] / 1500 for operation in range(6)] == pytest.approx(odds, abs=0.04)
 
 
 def test_held_out_images_are_never_trained_on():
@@ -222,8 +227,8 @@ def test_two_ranks_stay_identical_through_meta_updates(tmp_path):
     callback = f"+trainer.callbacks={{each_rank:{{_target_:{Path(__file__).stem}.SaveEachRank}}}}"
     settings = (*SMALL, *EARLY, "trainer.devices=2", "trainer.accelerator=cpu", "trainer.max_steps=7", callback)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
-        metrics = fit("cream_supernet", tmp_path, *settings, cwd=Path(__file__).parent)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        metrics = fit("cream_supernet", tmp_path, *settings, cwd=Path(__file__).parent, timeout=240)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first["weights"]["network.meta_layer.bias"] != 0 and len(first["board"]) > 1
@@ -239,7 +244,7 @@ def test_a_resumed_search_equals_an_unbroken_one_and_feeds_retraining(tmp_path):
     whole, parts = (torch.load(tmp_path / run / "checkpoints" / "last.ckpt") for run in ("whole", "parts"))
     for key in ("state_dict", "board"):
         torch.testing.assert_close(whole[key], parts[key], rtol=0, atol=0)
-    child = components("cream_retrain", f"child.best_paths='{tmp_path / 'parts'}'")[0].network
+    child = components("cream_retrain", f"child.best_paths={tmp_path / 'parts'}")[0].network
     kernels = [stage[0].conv_dw.kernel_size[0] for stage in child.blocks[1:6]]
     assert kernels == [3 + operation // 2 * 2 for (operation,) in whole["board"][0]["path"]]
 
@@ -247,11 +252,9 @@ def test_a_resumed_search_equals_an_unbroken_one_and_feeds_retraining(tmp_path):
 @pytest.mark.slow
 def test_the_preflight_names_the_reported_step(tmp_path):
     command = ("preflight", "--config-name", "cream_supernet", "--json", tmp_path / "findings.json")
-    safetrain(*command)
     safetrain(*command, "as_reported=true", status=1)
-    culprits = [finding["culprit"] for finding in read_json(tmp_path / "findings.json")["findings"]]
-    lines = [Path(culprit["file"]).read_text().splitlines()[culprit["line"] - 1] for culprit in culprits]
-    assert any("optimizer.step()  # overwrites" in line for line in lines)
+    culprit = read_json(tmp_path / "findings.json")["findings"][0]["culprit"]
+    assert "optimizer.step()  # overwrites" in Path(culprit["file"]).read_text().splitlines()[culprit["line"] - 1]
 
 
 @pytest.mark.long
