@@ -6,6 +6,8 @@ import pytest
 from support import python, read_json, safetrain
 
 from safetrain.cli.main import main
+from safetrain.program.launch import TIMED_OUT, launch
+from safetrain.program.mailbox import Orders
 
 FAULT = "torch.ones(3, requires_grad=True).exp().add_(1).sum().backward()"
 SURROUNDINGS = """
@@ -177,3 +179,8 @@ def test_the_fixture_fails_only_the_test_with_a_finding(tmp_path):
     )
     output = python("-m", "pytest", "-q", cwd=tmp_path, status=1).stdout
     assert all(text in output for text in ("1 failed, 2 passed", "error[ST101]", "test_model.py:4"))
+
+
+def test_a_program_that_never_ends_is_stopped_at_the_limit():
+    outcome = launch(["-c", "import signal; signal.pause()"], Orders(diagnose=True), timeout=0.1)
+    assert (outcome.status, outcome.failed) == (TIMED_OUT, True)
