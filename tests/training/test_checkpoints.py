@@ -172,23 +172,24 @@ def test_a_folder_serves_one_run_at_a_time_and_is_free_once_that_is_killed(tmp_p
 @pytest.mark.parametrize("kills", [pytest.param(3, marks=pytest.mark.slow), pytest.param(50, marks=pytest.mark.long)])
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, kills):
     settings = ["model.width=20000", "data.num_workers=1", "task.optimizer.lr=1e-6"]
-    settings += ["trainer.max_epochs=-1", f"trainer.max_steps={12 * kills}"]
+    settings += ["trainer.max_epochs=-1", f"trainer.max_steps={100 + 6 * kills}"]
     fit(tmp_path, "toy", *settings, "output_dir=unbroken")
     fit(tmp_path, "toy", *settings, "output_dir=run", send("SIGTERM", 0), status=143)
     last, partial = tmp_path / "run" / LAST, tmp_path / "run/checkpoints/.last.ckpt.partial"
     generator, steps, during_a_save = random.Random(0), [1], 0
     for kill in range(kills):
-        before = last.stat().st_mtime_ns
         job = Job(tmp_path, "toy", *settings, "output_dir=run", "checkpoint_minutes=0", "--resume")
-        job.wait_until(lambda before=before: last.stat().st_mtime_ns != before)
-        time.sleep(generator.uniform(0, 0.15))
+        for _ in range(2):  # a resumed run saves where it stands, and then after each step
+            started, before = time.monotonic(), last.stat().st_mtime_ns
+            job.wait_until(lambda before=before: last.stat().st_mtime_ns != before)
+        time.sleep(generator.uniform(0, min(0.2, time.monotonic() - started)))
         if kill % 3 == 0:
             job.wait_until(partial.exists)
         job.kill()
         during_a_save += partial.exists()
         steps.append(read_checkpoint(last)["global_step"])
     print(f"{during_a_save} of {kills} kills came during a save; steps reached: {steps}")
-    assert steps == sorted(steps) and during_a_save
+    assert steps == sorted(set(steps)) and during_a_save >= kills // 10
     fit(tmp_path, "toy", *settings, "output_dir=run", "--resume")
     assert_same_run(tmp_path / "unbroken", tmp_path / "run")
     shutil.rmtree(tmp_path)
