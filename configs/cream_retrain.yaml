@@ -47,4 +47,4 @@ optimizer:
 
 trainer:
   max_epochs: ${if_demo:-1,510}
-  max_steps: ${if_demo:150,-1}
+  max_steps: ${if_demo:180,-1}
