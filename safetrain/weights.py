@@ -1,5 +1,6 @@
 """Loading weight files without running code from them, and with errors that name the cause."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,14 @@ def read_weights(path: str | Path) -> dict[str, Any]:
     try:
         content = torch.load(str(path), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or anywhere between
-        raise InputError(f"{path} is damaged, or holds more than tensors and plain values: {error}") from None
+        if foreign := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path} holds a {foreign[1]}, and loading more than tensors and plain values could run code. "
+                "If you trust the file, load it yourself and save only its weights"
+            ) from None
+        if isinstance(error, PermissionError):
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"{path} is damaged, or is not a file of weights ({type(error).__name__})") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a {type(content).__name__}, not a dictionary of weights")
     return content

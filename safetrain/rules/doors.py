@@ -24,7 +24,7 @@ def start_watching(session: Session) -> None:
         session.audits.end_step()
         session.audit(session.audits.due or session.audits_every_step)
 
-    session.after_backward = end_step
+    session.after_backward, session.always_watches = end_step, True
     session.audit(True)
     session.watch.switch(True)
 

@@ -19,7 +19,6 @@ pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
 saved_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 without_torch_function = _C.DisableTorchFunction
-without_dispatch_modes = _C._DisableTorchDispatch
 
 # (owner, attribute) of the one function behind each public call, however the user imported that call.
 ENGINE = (torch.autograd, "_engine_run_backward")
@@ -38,6 +37,12 @@ def in_backward() -> bool:
 def is_tracing() -> bool:
     """Whether the tensors at hand belong to `torch.compile` or `torch.func`, not to the program."""
     return _C._are_functorch_transforms_active() or torch._guards.TracingContext.try_get() is not None
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    return not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor())
 
 
 def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:

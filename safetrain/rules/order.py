@@ -18,7 +18,10 @@ from .saved import stack_of
 from .sites import Stack, locate
 
 _CAST = "ToCopyBackward0"
-_VIEWS = ("T", "Transpose", "View", "UnsafeView", "ReshapeAlias", "Permute", "Expand", "Squeeze", "Unsqueeze", "Slice", "Select", "AsStrided", "Alias", "Split", "SplitWithSizes", "Unbind")  # fmt: skip
+_VIEWS = {
+    "T", "Transpose", "View", "UnsafeView", "ReshapeAlias", "Permute", "Expand", "Squeeze", "Unsqueeze", "Slice",
+    "Select", "AsStrided", "Alias", "Split", "SplitWithSizes", "Unbind",
+}  # fmt: skip
 _BORN = "safetrain_born"
 
 LastUpdate = Callable[[Tensor], Update | None]
@@ -90,7 +93,7 @@ def stale_recomputation(roots: Iterable[Any], last_update: LastUpdate, newest: U
     return next((update for update in updates if update is not None and _predates(checkpoint, update)), None)
 
 
-def forward_of(node: Node) -> Stack | None:
+def forward_of(node: Any) -> Stack | None:
     return next((stack_of(value) for value in internals.packed_values(node) if isinstance(value, Record)), None)
 
 

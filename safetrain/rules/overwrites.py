@@ -13,8 +13,12 @@ from .saved import stack_of
 from .sites import BLAMABLE, Stack, locate, locate_construction
 
 
+def _is_layer(stack: Stack) -> bool:
+    return bool(stack.modules) and type(stack.modules[0]).__module__.startswith("torch.nn.")
+
+
 def _actor(site: Site, stack: Stack, otherwise: str) -> str:
-    is_layer = stack.modules and type(stack.modules[0]).__module__.startswith("torch.nn.")
+    is_layer = _is_layer(stack)
     if is_layer and site.module != site.module_type:
         return f"`{site.module}` ({site.module_type})"
     return f"`{site.module_type}`" if is_layer else otherwise + (f" in `{site.module}`" if site.module else "")
@@ -32,7 +36,7 @@ def _blame(write: Write, root: nn.Module | None) -> tuple[Site, str, str]:
         )
     name = (write.operator or "").partition("::")[2].partition(".")[0]
     actor = _actor(site, write.stack, f"`{name}`" if name else "this line")
-    if modules and getattr(modules[0], "inplace", False) is True:
+    if _is_layer(write.stack) and getattr(modules[0], "inplace", False):
         return locate_construction(write.stack, site) or site, actor, "build this layer with `inplace=False`"
     if name in ("copy_", "index_put_", "fill_", "zero_") or not name.endswith("_") or "c10d" in str(write.operator):
         return site, actor, "write to a `.clone()` of the tensor, or move the write after backward"

@@ -12,7 +12,7 @@ def as_slice(source: Tensor, piece: Tensor) -> Tensor:
 
 
 def unlock_family(written: Tensor) -> None:
-    """Turn every locked view of the same tensor into a slice. A search of the heap, so it is done once for each line."""
+    """Turn every locked view of the same tensor into a slice. It searches the heap, so it is done once per line."""
     base: Tensor = written._base  # type: ignore[assignment]
     internals.unlock_piece(written)
     with internals.without_torch_function():

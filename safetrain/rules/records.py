@@ -1,12 +1,14 @@
 """What is known about one tensor that autograd saved."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import ReferenceType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from . import internals
 from .sites import Frame, Stack
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -48,7 +50,7 @@ class Update:
 
     @property
     def happened(self) -> bool:
-        """A fused step runs even when the scaler has it skipped. Asked only on suspicion, as it waits for the device."""
+        """A fused step runs even when the scaler has it skipped. Reading that waits for the device."""
         return self.found_inf is None or not self.found_inf.item()
 
 
@@ -57,6 +59,7 @@ class Write:
     stack: Stack
     operator: str | None
     """None if no torch operator made it."""
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 class Record:
@@ -75,6 +78,7 @@ class Record:
     write: Write | None = None
     update: Update | None = None
     leaf: Tensor | None = None
+    """The tensor itself, if it is a leaf: plain autograd follows a leaf to new memory when its `.data` is assigned."""
     read = False
     foreign: "Foreign | None" = None
 
@@ -105,9 +109,28 @@ class Watchers(list[ReferenceType[Record]]):
 
     exposed = False
     """Whether NumPy or other foreign code can write to the memory."""
-    weight: ReferenceType[Tensor] | None = None
+    weight = False
+    """Whether the memory is that of a parameter, or of another leaf that gets a gradient."""
+    trained = False
     splits: frozenset[Frame | None] = frozenset()
     """The lines that cut it into pieces."""
 
     def live(self) -> list[Record]:
         return [record for reference in self if (record := reference()) is not None]
+
+
+def watchers_of(tensor: Tensor, create: bool = False) -> Watchers | None:
+    """None for a tensor with no plain memory of its own; only its version is checked then."""
+    try:
+        storage: Any = tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):
+        return None
+    watchers = storage.__dict__.get("_safetrain")
+    if watchers is None and create and internals.has_plain_memory(tensor):
+        watchers = storage._safetrain = Watchers()
+        owner = tensor if tensor._base is None else tensor._base
+        if owner.grad_fn is None:
+            watchers.weight = isinstance(owner, nn.Parameter) or (owner.requires_grad and not internals.in_backward())
+        # Weights from a mapped file and batches from a worker cannot be resized either, but NumPy does not hold them.
+        watchers.exposed = not (storage.resizable() or watchers.weight or storage.is_shared())
+    return watchers

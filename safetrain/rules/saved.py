@@ -16,7 +16,7 @@ from . import internals
 from .hunt import Hunt
 from .internals import never_compiled
 from .pieces import as_slice, unlock_family
-from .records import Foreign, HookScope, Record, Update, Watchers, Write, checksum, faithful_copy, same_values
+from .records import Foreign, HookScope, Record, Update, Watchers, Write, checksum, faithful_copy, same_values, watchers_of
 from .sites import Frame, Stack, capture, innermost
 
 EXPOSED_COPY_LIMIT = 16 * 2**20
@@ -33,30 +33,6 @@ class Listener(Protocol):
 
 class _Generation:
     """Shared by the records made between two updates; while it is alive, so is one of their graphs."""
-
-
-def _watchers(tensor: Tensor, create: bool = False) -> Watchers | None:
-    try:
-        storage: Any = tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse, or wrapped by torch.func
-        return None
-    watchers = storage.__dict__.get("_safetrain")
-    if watchers is None and create:
-        with internals.without_torch_function():
-            if (
-                tensor.is_nested
-                or tensor.is_meta
-                or tensor.is_quantized
-                or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-            ):
-                return None
-        watchers = storage._safetrain = Watchers()
-        owner = tensor if tensor._base is None else tensor._base
-        if isinstance(owner, nn.Parameter) or (owner.is_leaf and owner.requires_grad and not internals.in_backward()):
-            watchers.weight = ref(owner)
-        # Weights from a mapped file and batches from a worker cannot be resized either, but NumPy does not hold them.
-        watchers.exposed = not (storage.resizable() or watchers.weight or storage.is_shared())
-    return watchers
 
 
 def _backward_ignores(tensor: Tensor) -> bool:
@@ -99,10 +75,12 @@ class SavedTensors:
         record.backwards, record.generation = self.backwards, self._generation
         if self.auditing:
             record.stack = capture(with_modules=True)
-        watchers = _watchers(tensor, create=True)
+        watchers = watchers_of(tensor, create=True)
         if watchers is None:
             return record, None
-        if isinstance(tensor, nn.Parameter):
+        if watchers.weight:
+            watchers.trained = tensor.requires_grad
+        if tensor.grad_fn is None:
             record.leaf = tensor
         if len(watchers) % 32 == 31:  # a frozen weight is saved for ever and never written
             watchers[:] = map(ref, watchers.live())
@@ -137,8 +115,9 @@ class SavedTensors:
     def unpack(self, record: Record) -> Tensor:
         tensor: Any = record.tensor
         record.read = True
-        if record.leaf is not None and record.leaf.data_ptr() != tensor.data_ptr():
-            return self._verify_rebound(record, record.leaf)
+        leaf = record.leaf
+        if leaf is not None and leaf._version == record.version and leaf.untyped_storage() is not tensor.untyped_storage():
+            return self._verify_rebound(record, leaf)
         if (
             record.copy is None
             and record.checksum is None
@@ -194,7 +173,7 @@ class SavedTensors:
             if record.copy is None and record.update is None:
                 return tensor
             # Hooks that made a copy of their own are out of a write's reach. A recomputation repeats the write.
-            if _watchers(tensor) is foreign.watchers or (scope.recomputes and foreign.written_in_scope):
+            if watchers_of(tensor) is foreign.watchers or (scope.recomputes and foreign.written_in_scope):
                 return self._verify(record, tensor, visible=False)
             return tensor
 
@@ -204,7 +183,7 @@ class SavedTensors:
         if self.updating:
             return None
         differentiable = tensor.requires_grad and torch.is_grad_enabled()
-        watchers = _watchers(tensor, create=differentiable)
+        watchers = watchers_of(tensor, create=differentiable)
         if watchers is None:
             return None
         if watchers:
@@ -237,15 +216,29 @@ class SavedTensors:
         if not records:
             return
         write = Write(capture(with_modules=True), operator)
-        # A trained weight that is written outside any forward, after some backward has run, is being stepped by hand.
-        weight = watchers.weight and watchers.weight()
-        by_hand = weight is not None and weight.requires_grad and not (write.stack.modules or internals.in_backward())
-        for record in records:
-            if by_hand and record.backwards < self.backwards:
-                record.update = Update(write.stack, internals.sequence_number(), threading.get_ident())
-            elif record.write is None:
+        for record in self._unless_stepped_by_hand(watchers, records, write):
+            if record.write is None:
                 record.write = write
                 self._copy_now(record, tensor.untyped_storage())
+
+    def _unless_stepped_by_hand(self, watchers: Watchers, records: list[Record], write: Write) -> list[Record]:
+        """A trained weight that is written outside any forward, once a backward has run, is being stepped."""
+        if not watchers.trained or write.stack.modules or internals.in_backward():
+            return records
+        for record in records:
+            if record.backwards < self.backwards:
+                record.update = Update(write.stack, internals.sequence_number(), threading.get_ident())
+        return [record for record in records if record.backwards == self.backwards]
+
+    def before_rebind(self, parameter: Tensor, memory: Tensor) -> None:
+        """For `parameter.data = memory`. `p.data -= step` assigns the same memory, as does a move to where it is."""
+        watchers = watchers_of(parameter)
+        if self.updating or not watchers or watchers_of(memory) is watchers or memory.shape != parameter.shape:
+            return
+        write = Write(capture(with_modules=True), "aten::set_data")
+        if memory.device == parameter.device and memory.dtype == parameter.dtype and not same_values(memory, parameter):
+            for record in self._unless_stepped_by_hand(watchers, watchers.live(), write):
+                record.write = record.write or write
 
     def _copy_now(self, record: Record, storage: torch.UntypedStorage) -> None:
         if record.foreign is not None:
@@ -264,7 +257,7 @@ class SavedTensors:
         if "unsafe" in operator:
             for piece in pieces:
                 piece._safetrain_own_version = True  # type: ignore[attr-defined]
-        elif (watchers := _watchers(source, create=True)) is not None and watchers.weight is None:
+        elif (watchers := watchers_of(source, create=True)) is not None and not watchers.weight:
             if (line := innermost()) in self._splits_written_to:
                 return [as_slice(source, piece) for piece in pieces]
             watchers.splits |= {line}
@@ -272,9 +265,9 @@ class SavedTensors:
 
     def expose(self, tensor: Tensor) -> None:
         """NumPy is about to get a view of this memory, and no operator will tell us of its writes."""
-        if (watchers := _watchers(tensor)) is None:
+        if (watchers := watchers_of(tensor)) is None:
             return
-        watchers.exposed = watchers.weight is None
+        watchers.exposed = not watchers.weight
         for record in watchers.live():
             self._copy_now(record, tensor.untyped_storage())
             if record.tensor is not None and record.copy is not None and record.write is None:
@@ -284,14 +277,13 @@ class SavedTensors:
 
     def before_update(self, parameters: Iterable[Tensor], update: Update) -> None:
         """What still holds these weights is stale from now on. It is not copied: most such graphs are only kept."""
-        self._earlier_generations = [item for item in self._earlier_generations[-8:] if item() is not None] + [
-            ref(self._generation)
-        ]
+        alive = [item for item in self._earlier_generations if item() is not None]
+        self._earlier_generations = [*alive[:8], *alive[8:][-8:], ref(self._generation)]
         self._generation = _Generation()
         if not self.older_graph_is_alive():
             return
         for parameter in parameters:
-            if watchers := _watchers(parameter):
+            if watchers := watchers_of(parameter):
                 for record in watchers.live():
                     record.update = update
                 if update.found_inf is None:

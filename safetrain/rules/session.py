@@ -1,5 +1,6 @@
 """One guarded stretch of training: it hears every backward, clear, clip and step, and asks each rule."""
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -71,6 +72,7 @@ class Session:
         self.steps = StepHooks(self.before_update, self.after_update)
         self.audits = AuditSchedule()
         self.needs_repair = self.reentrant = self.retains_graphs = self.audits_every_step = False
+        self.always_watches = False
         self.rehearses = False
         """If so, its owner decides what becomes of its findings, and observers hear nothing of it."""
         self.may_hold_old_graph = False
@@ -82,6 +84,7 @@ class Session:
         self._update: Update | None = None
         self._newest_update: Update | None = None
         self._causes_seen: set[tuple[Any, ...]] = set()
+        self._overwrites: list[tuple[float, tuple[Any, ...], Finding]] = []
         self._patches = Patches()
         self._outer: Session | None = None
         self._was_watching = False
@@ -100,6 +103,7 @@ class Session:
 
     def __exit__(self, *exception: Any) -> None:
         self._patches.close()
+        self._report_overwrites()  # from a tensor that was unpacked outside any backward
         Session.active = self._outer
         for finding in self.report.findings:
             if not finding.culprit_known:
@@ -155,20 +159,23 @@ class Session:
 
     def overwritten(self, record: Record, current: Tensor, *, visible: bool) -> None:
         self.needs_repair = True
-        cause = (
-            record.frame,
-            record.write and record.write.stack.frames[:1],
-            record.write and record.write.stack.modules[:1],
-        )
+        write = record.write
+        cause = (record.frame, write and write.stack.frames[:1], write and tuple(map(id, write.stack.modules[:1])))
         if record.copy is not None and cause in self._causes_seen:
             return
-        self._causes_seen.add(cause)
         finding = overwrites.overwritten(record, current, visible, self._backward, self.root)
-        if not visible and self.saved.auditing and self.audits.has_gaps:
+        if not visible and self.saved.auditing and self.audits.has_gaps and (write is None or not self.always_watches):
             finding.notes.append("an audit found this, so steps since the last audit may have had wrong gradients")
-        self.raise_finding(finding)
-        if record.copy is None and self.stops:  # silencing a finding does not license a wrong gradient
-            raise stop_error([finding])
+        self._overwrites.append((math.inf if write is None else write.serial, cause, finding))
+        if record.copy is None and self.stops:
+            self._report_overwrites()
+            raise stop_error([finding])  # silencing a finding does not license a wrong gradient
+
+    def _report_overwrites(self) -> None:
+        """Backward meets the last write first, but the first write is the first cause."""
+        found, self._overwrites = sorted(reversed(self._overwrites), key=lambda item: item[0]), []
+        self._causes_seen.update(cause for _, cause, _ in found)
+        self.raise_findings(finding for _, _, finding in found)
 
     def piece_written(self, piece: Tensor, write: Write) -> None:
         self.needs_repair = True
@@ -178,6 +185,7 @@ class Session:
 
     def stepped_early(self, update: Update, forward: Stack | None, parameter: Tensor | None = None) -> None:
         if update.happened:
+            self._report_overwrites()
             weight = None if parameter is None or self.root is None else names_of([parameter], self.root).strip("`")
             self.raise_finding(order.stepped_early(update, forward, self._backward, self.root, weight))
 
@@ -216,7 +224,7 @@ class Session:
             self.reentrant = True
             newest = self._newest_update
             if newest and (update := order.stale_recomputation(roots, self.ledger.last_update, newest)):
-                self.stepped_early(update, None)
+                self.stepped_early(update, order.forward_of(internals.running_node()))
             return run()
 
         self.saved.updating = False
@@ -229,6 +237,7 @@ class Session:
         known = order.walk(roots) if create and not getattr(roots[0], "is_cpu", True) else None
         collectives = self.replicas.collectives()
         with ExitStack() as hooks:
+            hooks.callback(self._report_overwrites)
             if self.may_hold_old_graph or self.saved.older_graph_is_alive():
                 for node, update, parameter in self.stale_nodes(roots):
                     alarm = partial(self._run_stale_node, update, order.forward_of(node), parameter)

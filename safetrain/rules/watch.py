@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import graph
 
 from . import internals
@@ -24,7 +24,7 @@ class Watch:
         """Autograd checks no versions under anyone's hooks, so writes stay intercepted from then on."""
         self.other_threads_build_graphs = False
         self._interceptor = WriteInterceptor(saved)
-        self._numpy = Patches()
+        self._side_doors = Patches()
         self._scopes = threading.local()
 
     def install(self, patches: Patches) -> None:
@@ -56,11 +56,18 @@ class Watch:
 
     def _intercept(self) -> None:
         if self._interceptor.start():
-            self._numpy.wrap(Tensor, "numpy", self._to_numpy)
+            self._side_doors.wrap(Tensor, "numpy", self._to_numpy)
+            self._side_doors.set(nn.Parameter, "data", property(Tensor.data.__get__, self._set_data))  # type: ignore[attr-defined]
+
+    @internals.never_compiled
+    def _set_data(self, parameter: Tensor, memory: Tensor) -> None:
+        if isinstance(memory, Tensor) and not nn.parameter.is_lazy(parameter):
+            self.saved.before_rebind(parameter, memory)
+        Tensor.data.__set__(parameter, memory)  # type: ignore[attr-defined]
 
     def _stop_intercepting(self) -> None:
         self._interceptor.stop()
-        self._numpy.close()
+        self._side_doors.close()
 
     @internals.never_compiled
     def _to_numpy(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

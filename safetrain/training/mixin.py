@@ -77,7 +77,7 @@ class SafeTrainMixin(_Host):  # type: ignore[misc, valid-type]
     ) -> bool:
         """Clear, backward, accumulate, average over ranks, clip, step and schedule; returns whether weights moved.
 
-        The loss reaches only this optimizer's parameters. Given `{optimizer: loss}`, every backward precedes every step.
+        The loss reaches only this optimizer's parameters. With `{optimizer: loss}`, all backwards precede all steps.
         """
         losses = loss if isinstance(loss, Mapping) else {optimizer: loss}
         return self._guard.manual.update(losses, clip_norm, clip_value, accumulate, retain_graph)
@@ -85,7 +85,7 @@ class SafeTrainMixin(_Host):  # type: ignore[misc, valid-type]
     def safe_grad(
         self, loss: Tensor, inputs: Sequence[Tensor] | Tensor, *, create_graph: bool = False
     ) -> tuple[Tensor | None, ...]:
-        """`torch.autograd.grad` under the loss scale, so that small float16 gradients survive. None for unused inputs."""
+        """`torch.autograd.grad` under the loss scale, so that small float16 gradients survive. None if unused."""
         return self._guard.manual.grad(loss, [inputs] if isinstance(inputs, Tensor) else list(inputs), create_graph)
 
     def lookahead(

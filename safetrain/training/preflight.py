@@ -66,7 +66,8 @@ class Inspection:
 
 def _enter_phase(trainer: Trainer, phase: Phase, patches: Patches) -> None:
     loop = trainer.fit_loop.epoch_loop
-    patches.set(trainer.fit_loop.epoch_progress.current, "processed", phase.epoch)
+    for counter in ("processed", "completed"):
+        patches.set(trainer.fit_loop.epoch_progress.current, counter, phase.epoch)
     patches.set(loop.automatic_optimization.optim_progress.optimizer.step.total, "completed", phase.global_step)
     patches.set(loop.manual_optimization.optim_step_progress.total, "completed", phase.global_step)
     if phase.prepare is not None:

@@ -61,7 +61,7 @@ class BufferBackup:
 
 
 class StepStart:
-    """The attributes of torch's own layers are left out: a forward does not change them, and they are most of the cost."""
+    """The attributes of stock layers are left out: a forward does not change them, and they are most of the cost."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.buffers = BufferBackup(module)

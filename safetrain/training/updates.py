@@ -1,4 +1,4 @@
-"""Lightning's optimizer step, put in the right order: unscale each gradient once, clip, step, and update the scale once.
+"""Lightning's optimizer step, put in order: unscale each gradient once, clip, step, and update the scale once.
 
 The Trainer keeps its own precision plugin, so the scaler and its key in checkpoints are the stock ones.
 """
@@ -90,13 +90,9 @@ class Updates:
 
     def _after_closure(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
         original(model, optimizer)  # first, because the user's hook may mend the gradients
-        if (
-            self.scaler is None
-            and (self.always_check_gradients or self.loss_was_not_finite)
-            and not isinstance(optimizer, LBFGS)
-        ):
-            if health.broken_gradients(parameters_of(optimizer)):
-                raise _NotFinite
+        doubt = self.scaler is None and (self.always_check_gradients or self.loss_was_not_finite)
+        if doubt and not isinstance(optimizer, LBFGS) and health.broken_gradients(parameters_of(optimizer)):
+            raise _NotFinite
 
     def _step(
         self, original: Callable[..., Any], optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any

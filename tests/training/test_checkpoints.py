@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
+from PIL import Image
 from support import read_json
 from training.long_runs.launching import HERE, Job, assert_same_run, fit, load, send
 
@@ -66,6 +67,12 @@ def test_a_damaged_file_is_named(tmp_path, damage):
     (tmp_path / "x.ckpt").write_bytes({"empty": b"", "cut": content[:-500]}.get(damage, content))
     with pytest.raises(InputError, match=r"x\.ckpt is damaged"):
         read_checkpoint(tmp_path / "x.ckpt")
+
+
+def test_a_file_that_holds_an_object_is_refused_with_its_class(tmp_path):
+    torch.save({"model": torch.nn.ReLU()}, tmp_path / "x")
+    with pytest.raises(InputError, match=r"holds a torch\.nn\.modules\.activation\.ReLU"):
+        read_checkpoint(tmp_path / "x")
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -154,6 +161,23 @@ def test_what_cannot_be_saved_is_found_before_training_and_blocks_nothing(tmp_pa
     output = fit(tmp_path, "own", "output_dir=run", record, "task.unsaveable=true", status=2)
     assert "checkpoint['extras']['activation'] is a ReLU" in output and not (tmp_path / "seen-0").exists()
     fit(tmp_path, "own", "output_dir=run", "trainer.max_steps=1")
+    fit(tmp_path, "own", "output_dir=run", "--checkpoint", "run/checkpoints/best.ckpt", verb="validate")
+    assert read_json(tmp_path / "run/validate/metrics.json")["val/closeness"] < 0
+
+
+@pytest.mark.slow
+def test_a_corrupt_image_is_named_and_the_run_goes_on_once_it_is_mended(tmp_path):
+    for name in ("train/a", "train/b", "val/a", "val/b"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("RGB", (40, 40)).save(tmp_path / name / "é 1.JPEG")
+    (tmp_path / "val/b/é 1.JPEG").write_text("<html>404</html>")
+    settings = ["model=mbv3lite_small", "data.root=.", "data.image_size=32", "data.num_workers=1", "output_dir=run"]
+    output = fit(tmp_path, "edgeai_mbv3lite", *settings, "trainer.max_steps=1", status=2)
+    assert "error: cannot read the image val/b/é 1.JPEG" in output
+    assert "Traceback" not in output
+    shutil.copy(tmp_path / "val/a/é 1.JPEG", tmp_path / "val/b")
+    assert "at step 1" in fit(tmp_path, "edgeai_mbv3lite", *settings, "trainer.max_steps=1", "--resume")
+    assert "val/top1" in read_json(tmp_path / "run/metrics.json")
 
 
 @pytest.mark.slow

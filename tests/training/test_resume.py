@@ -15,6 +15,7 @@ from training.long_runs.toys import network
 from safetrain.cli.compose import compose
 from safetrain.cli.resume import changed_settings
 
+LONG = pytest.mark.long
 RECORD = "trainer.callbacks={_target_:toys.Record}"
 
 
@@ -62,21 +63,20 @@ def test_accumulation_loss_scaling_and_validation_inside_an_epoch(tmp_path):
     assert scalers[0]["scale"] == 4.0 * 2 ** (9 // 3)
 
 
+OTHER_LOADERS = ["data.num_workers=1", "data.kind=private", "data.kind=stream", "data.kind=stateful"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings",
-    [[], ["data.num_workers=1"], ["data.kind=private"], ["data.kind=stream"], ["data.kind=stateful"]],
-    ids=str,
-)
-def test_a_plain_module_with_its_own_loader(tmp_path, settings):
-    check_resume(tmp_path, "own", settings, at(2, 5, 9))
+@pytest.mark.parametrize("loader", ["data.kind=shuffled", *(pytest.param(item, marks=LONG) for item in OTHER_LOADERS)])
+def test_a_plain_module_with_its_own_loader(tmp_path, loader):
+    check_resume(tmp_path, "own", [loader], at(2, 5, 9))
     checkpoint = load(tmp_path / "broken")
     assert checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] < 0.05
     assert checkpoint["hyper_parameters"] == {"home": "somewhere", "rate": 0.05}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("manual", [pytest.param(False, marks=LONG), True])
 def test_a_plain_module_on_two_ranks(tmp_path, manual):
     check_resume(tmp_path, "own", [f"task.manual={manual}"], at(2 if manual else 4), ranks=2)
 
@@ -106,7 +106,7 @@ IN_CI = ("edgeai_mbv3lite", "cream_supernet")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.long) for name in RECIPES]
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in IN_CI else LONG) for name in RECIPES]
 )
 def test_each_recipe_on_two_ranks_with_workers(tmp_path, name):
     settings = ["data.num_workers=1", "trainer.max_steps=10", "trainer.limit_train_batches=4", *RECIPES[name]]
@@ -116,7 +116,7 @@ def test_each_recipe_on_two_ranks_with_workers(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps"), [("toy", 5), ("toy", 12), ("own", 6)])
+@pytest.mark.parametrize(("name", "steps"), [("toy", 5), pytest.param("toy", 12, marks=LONG), ("own", 6)])
 def test_a_finished_run_can_be_made_longer(tmp_path, name, steps):
     fit(tmp_path, name, "trainer.max_steps=16", "output_dir=unbroken")
     fit(tmp_path, name, f"trainer.max_steps={steps}", "output_dir=longer")

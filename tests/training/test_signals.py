@@ -76,17 +76,18 @@ def test_a_setting_that_contradicts_the_launcher_is_refused(tmp_path):
     )
 
 
-def start(folder, *arguments, launcher=()):
+def start(folder, *arguments, launcher=(), **variables):
     """Returns once no process of the job is left to hold its output open."""
     program = [sys.executable, *launcher, "-m", "safetrain", *command("toy", "output_dir=run", *arguments)]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(folder), **variables}
     return subprocess.run(program, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
 
 
-def test_ranks_that_safetrain_starts_stop_cleanly(tmp_path):
-    done = start(tmp_path, "trainer.devices=2", send("SIGTERM", 2, rank=1))
+def test_ranks_that_safetrain_starts_in_a_single_slurm_task_stop_cleanly(tmp_path):
+    slurm = {name: str(value) for name, value in srun(0, 1, 1).items()}
+    done = start(tmp_path, "trainer.devices=2", send("SIGTERM", 2, rank=1), **slurm)
     assert done.returncode == 143 and "error" not in done.stderr.lower(), done.stderr
-    assert load(tmp_path / "run")["global_step"] == 3
+    assert load(tmp_path / "run")["global_step"] == 3 and len(load(tmp_path / "run")["safetrain"]["ranks"]) == 2
 
 
 @pytest.mark.parametrize("rank", [1, pytest.param(0, marks=pytest.mark.long)])
