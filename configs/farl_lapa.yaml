@@ -12,7 +12,7 @@ task:
   backbone_lr_factor: ${if_demo:0.3,0.1}  # the ViT's rate, as a share of optimizer.lr
   average_decay: ${if_demo:0.8,0.999}
   schedule:
-    _target_: safetrain.recipes.htc.schedule.WarmupDecay
+    _target_: safetrain.recipes.schedule.WarmupDecay
     warmup_steps: 0
     decay_epochs: [200]
     virtual_epochs: ${if_demo:300,null}

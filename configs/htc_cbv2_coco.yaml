@@ -13,7 +13,7 @@ task:
   pretrained: ${if_demo:random,swin_base_patch4_window7_224.ms_in22k}
   no_decay: [norm, relative_position_bias_table]
   schedule:
-    _target_: safetrain.recipes.htc.schedule.WarmupDecay
+    _target_: safetrain.recipes.schedule.WarmupDecay
     warmup_steps: ${if_demo:20,500}
     decay_epochs: [16, 19]
     virtual_epochs: ${if_demo:20,null}

@@ -12,7 +12,7 @@ task:
   optimizer: ${optimizer}
   pretrained: ${if_demo:random,ResNet50_Weights.IMAGENET1K_V1}
   schedule:
-    _target_: safetrain.recipes.htc.schedule.WarmupDecay
+    _target_: safetrain.recipes.schedule.WarmupDecay
     warmup_steps: ${if_demo:30,500}
     decay_epochs: [8, 11]
     virtual_epochs: ${if_demo:12,null}

@@ -74,7 +74,7 @@ class RunOutputs(Callback):
         module = trainer.lightning_module
         if isinstance(module, Task) and module.pictures:
             plot_pictures(module.pictures, self.folder / "predictions.png", self.title)
-        print(self._summary(attach_guard(trainer, module).report))
+        print(self._summary(attach_guard(trainer).report))
 
     def _summary(self, report: Report) -> str:
         steps = f"{self.metrics['step']} steps, " if "step" in self.metrics else ""

@@ -36,7 +36,7 @@ def run_preflight(config: DictConfig, task: LightningModule, data: Any, json_fil
     config = DictConfig(OmegaConf.merge(config, {"trainer": {**alone, "logger": False, "callbacks": None}}))
     rehearsed = find_dummy_batch(task, data) is not None
     trainer = build_trainer(config, task, data, [_EndAfterPreflight(rehearsed)], [])
-    guard = attach_guard(trainer, task)
+    guard = attach_guard(trainer)
     guard.stops = False
     with Patches() as patches, suppress(_Checked):
         if rehearsed:

@@ -88,7 +88,7 @@ def build_trainer(
     if not _holds(settings["plugins"], CheckpointIO):
         strategy._checkpoint_io = SafeCheckpointIO()
     trainer.fit_loop = FitLoop(trainer)
-    attach_guard(trainer, task)
+    attach_guard(trainer)
     # Lightning's SIGTERM handler can hang several ranks, and exits 0 without saving.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     if type(strategy) is DDPStrategy and getattr(task, "find_unused_parameters", False):

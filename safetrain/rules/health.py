@@ -16,7 +16,7 @@ from ..findings.finding import Finding, Site
 from ..findings.report import Report
 from . import internals
 from .gradient_findings import names_of
-from .sites import locate, capture
+from .sites import capture, locate
 
 
 def definition_of(function: Callable[..., Any]) -> Site:

@@ -40,7 +40,9 @@ def is_tracing() -> bool:
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or _C._functorch.is_functorch_wrapped_tensor(tensor):
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or _C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    ):
         return False
     return not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor())
 
@@ -114,7 +116,6 @@ class Operator(NamedTuple):
     """Positions of the other tensor arguments, where a Python number may arrive."""
 
 
-_COLLECTIVES = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "recv_", "_allgather_base_")
 SPLITS = ("aten::split.Tensor", "aten::split_with_sizes", "aten::unbind.int", "aten::unsafe_split.Tensor")
 
 
@@ -123,8 +124,6 @@ def writing_operators() -> list[Operator]:
     """Each primitive operator that writes to an argument. Composite ones reach these."""
     operators = []
     for name in _C._dispatch_get_all_op_names():
-        if name.removeprefix("c10d::") in _COLLECTIVES:  # their schemas do not declare the write
-            operators.append(Operator(name, (0,), ()))
         if not name.startswith("aten::") or name == "aten::detach_":
             continue
         schema = _C._get_schema(*name.partition(".")[::2])
@@ -138,6 +137,16 @@ def writing_operators() -> list[Operator]:
                 tensors.append(position)
         operators.append(Operator(name, tuple(written), tuple(tensors)))
     return operators
+
+
+def writing_collectives() -> list[tuple[Any, str]]:
+    """(owner, attribute) of each collective that writes to its second argument."""
+    if not torch.distributed.is_available():
+        return []
+    group = torch.distributed.ProcessGroup
+    words = ("allreduce", "broadcast", "reduce", "recv", "allgather", "all_gather", "alltoall", "all_to_all", "scatter")
+    methods = [(group, name) for name in vars(group) if name.lstrip("_").startswith(words)]
+    return [*methods, (torch.distributed, "_broadcast_coalesced")]
 
 
 def autograd_keys() -> list[str]:

@@ -34,7 +34,7 @@ def faithful_copy(tensor: Tensor) -> Tensor:
     """A copy with the same strides where that is cheap, since the layout picks the kernel and so the rounding."""
     tensor = tensor.detach()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    if extent < tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):  # expanded
+    if 0 < extent < tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):  # expanded
         return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
     return tensor.clone()
 

@@ -10,13 +10,24 @@ from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import internals
 from .hunt import Hunt
 from .internals import never_compiled
 from .pieces import as_slice, unlock_family
-from .records import Foreign, HookScope, Record, Update, Watchers, Write, checksum, faithful_copy, same_values, watchers_of
+from .records import (
+    Foreign,
+    HookScope,
+    Record,
+    Update,
+    Watchers,
+    Write,
+    checksum,
+    faithful_copy,
+    same_values,
+    watchers_of,
+)
 from .sites import Frame, Stack, capture, innermost
 
 EXPOSED_COPY_LIMIT = 16 * 2**20
@@ -40,7 +51,11 @@ def _backward_ignores(tensor: Tensor) -> bool:
     node: Any = internals.running_node()
     name = "" if node is None else node.name()
     if "BatchNorm" in name:  # in training mode the running statistics are saved, updated, and not used
-        return tensor.dim() == 1 and getattr(node, "_saved_training", "WithUpdate" in name)
+        modes = (getattr(node, f"_saved_{flag}", None) for flag in ("training", "train", "update"))
+        training = next(
+            (mode for mode in modes if mode is not None), "NoUpdate" not in name and "NoTraining" not in name
+        )
+        return training and tensor.dim() == 1 and not getattr(watchers_of(tensor), "weight", False)
     return name.startswith("RreluWithNoise") or ("Rnn" in name and tensor.dtype == torch.uint8)
 
 
@@ -116,7 +131,11 @@ class SavedTensors:
         tensor: Any = record.tensor
         record.read = True
         leaf = record.leaf
-        if leaf is not None and leaf._version == record.version and leaf.untyped_storage() is not tensor.untyped_storage():
+        if (
+            leaf is not None
+            and leaf._version == record.version
+            and leaf.untyped_storage() is not tensor.untyped_storage()
+        ):
             return self._verify_rebound(record, leaf)
         if (
             record.copy is None

@@ -11,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .internals import outside_compile
 from .patches import Patches
 
-
 _WRAPPER = Optimizer.profile_hook_step(print).__code__
 
 

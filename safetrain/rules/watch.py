@@ -13,7 +13,7 @@ from . import internals
 from .patches import Patches
 from .records import HookScope
 from .saved import SavedTensors
-from .writes import WriteInterceptor
+from .writes import intercept_writes
 
 
 class Watch:
@@ -23,8 +23,7 @@ class Watch:
         self.foreign_hooks_seen = False
         """Autograd checks no versions under anyone's hooks, so writes stay intercepted from then on."""
         self.other_threads_build_graphs = False
-        self._interceptor = WriteInterceptor(saved)
-        self._side_doors = Patches()
+        self._interception: Patches | None = None
         self._scopes = threading.local()
 
     def install(self, patches: Patches) -> None:
@@ -55,9 +54,11 @@ class Watch:
             self._stop_intercepting()
 
     def _intercept(self) -> None:
-        if self._interceptor.start():
-            self._side_doors.wrap(Tensor, "numpy", self._to_numpy)
-            self._side_doors.set(nn.Parameter, "data", property(Tensor.data.__get__, self._set_data))  # type: ignore[attr-defined]
+        if self._interception is None:
+            self._interception = patches = Patches()
+            intercept_writes(self.saved, patches)
+            patches.wrap(Tensor, "numpy", self._to_numpy)
+            patches.set(nn.Parameter, "data", property(Tensor.data.__get__, self._set_data))  # type: ignore[attr-defined]
 
     @internals.never_compiled
     def _set_data(self, parameter: Tensor, memory: Tensor) -> None:
@@ -66,8 +67,9 @@ class Watch:
         Tensor.data.__set__(parameter, memory)  # type: ignore[attr-defined]
 
     def _stop_intercepting(self) -> None:
-        self._interceptor.stop()
-        self._side_doors.close()
+        if self._interception is not None:
+            self._interception.close()
+            self._interception = None
 
     @internals.never_compiled
     def _to_numpy(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -5,13 +5,16 @@ of composite operators, moves no memory, and is invisible to `torch.compile`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from . import internals
 from .internals import Operator, never_compiled
+from .patches import Patches
 
 
 class WriteListener(Protocol):
@@ -62,23 +65,21 @@ def _split_kernel(name: str, key: str, listener: WriteListener) -> Callable[...,
     return kernel
 
 
-class WriteInterceptor:
-    def __init__(self, listener: WriteListener) -> None:
-        self._listener = listener
-        self._libraries: dict[str, torch.library.Library] = {}
+def _collective(listener: WriteListener, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Not a kernel: one would hold the interpreter's lock while the backend's threads wait for it."""
+    for target in tree_leaves(args[1:2]):
+        if isinstance(target, Tensor):
+            listener.after_write(listener.before_write(target, f"c10d::{name}"))
+    return original(*args, **kwargs)
 
-    def start(self) -> bool:
-        """False if it was running already."""
-        if self._libraries:
-            return False
-        self._libraries = {space: torch.library.Library(space, "IMPL") for space in ("aten", "c10d")}
-        for key in internals.autograd_keys():
-            kernels = {op.name: _write_kernel(op, key, self._listener) for op in internals.writing_operators()}
-            kernels |= {name: _split_kernel(name, key, self._listener) for name in internals.SPLITS}
-            for name, kernel in kernels.items():
-                self._libraries[name.partition("::")[0]].impl(name, kernel, key, with_keyset=True)
-        return True
 
-    def stop(self) -> None:
-        while self._libraries:
-            internals.unregister(self._libraries.popitem()[1])
+def intercept_writes(listener: WriteListener, patches: Patches) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    patches.callback(internals.unregister, library)
+    for key in internals.autograd_keys():
+        kernels = {op.name: _write_kernel(op, key, listener) for op in internals.writing_operators()}
+        kernels |= {name: _split_kernel(name, key, listener) for name in internals.SPLITS}
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, key, with_keyset=True)
+    for owner, name in internals.writing_collectives():
+        patches.wrap(owner, name, partial(_collective, listener, name))

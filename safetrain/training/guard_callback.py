@@ -153,11 +153,10 @@ class GuardCallback(Callback):
         self._patches = self._steps = self._shards = self._channel = None
 
 
-def attach_guard(trainer: Trainer, module: LightningModule) -> GuardCallback:
+def attach_guard(trainer: Trainer) -> GuardCallback:
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    for callback in callbacks:
-        if isinstance(callback, GuardCallback):
-            return callback
-    # First, so that on an exception it acts before any callback that might wait for the other ranks.
-    callbacks.insert(0, guard := GuardCallback())
+    guard = vars(trainer).setdefault("_safetrain_guard", GuardCallback())  # a rehearsal empties the callbacks
+    if guard not in callbacks:
+        # First, so that on an exception it acts before any callback that might wait for the other ranks.
+        callbacks.insert(0, guard)
     return guard

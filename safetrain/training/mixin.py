@@ -50,11 +50,11 @@ class SafeTrainMixin(_Host):  # type: ignore[misc, valid-type]
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
-            attach_guard(trainer, self)
+            attach_guard(trainer)
 
     @property
     def _guard(self) -> GuardCallback:
-        return attach_guard(self.trainer, self)
+        return attach_guard(self.trainer)
 
     @property
     def safetrain_report(self) -> Report:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from lightning import Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel

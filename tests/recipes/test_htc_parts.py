@@ -14,9 +14,9 @@ from safetrain.recipes.htc.pyramid import Pyramid
 from safetrain.recipes.htc.resnet import ResNet
 from safetrain.recipes.htc.results import paste
 from safetrain.recipes.htc.rpn import anchors
-from safetrain.recipes.htc.schedule import WarmupDecay
 from safetrain.recipes.htc.structures import Truths
 from safetrain.recipes.htc.suppression import best_detections, suppress
+from safetrain.recipes.schedule import WarmupDecay
 from timm.models.swin_transformer import SwinTransformer as TimmSwin
 from torch.nn import functional as F
 from torchvision import models, ops

@@ -35,7 +35,10 @@ CALLS = {
 
 def gan(build, call, autocast, early_step, device="cpu"):
     torch.manual_seed(0)
-    generator, critic = nn.Linear(3, 4).to(device), nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1)).to(device)
+    generator, critic = (
+        nn.Linear(3, 4).to(device),
+        nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1)).to(device),
+    )
     for_generator, for_critic = build(generator.parameters(), lr=0.1), build(critic.parameters(), lr=0.1)
     for _ in range(3):
         with torch.autocast(device, torch.bfloat16, enabled=autocast):

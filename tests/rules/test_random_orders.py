@@ -93,7 +93,14 @@ def disturbed(rng, program):
     for _ in range(rng.randint(1, 2)):
         position = rng.choice([index for index, operation in enumerate(program) if operation[0] != "forward"])
         operation = program.pop(position)
-        earliest = next((i + 1 for i, op in enumerate(program) if operation[0] == "backward" and op[:2] == ("forward", operation[1])), 0)
+        earliest = next(
+            (
+                i + 1
+                for i, op in enumerate(program)
+                if operation[0] == "backward" and op[:2] == ("forward", operation[1])
+            ),
+            0,
+        )
         if rng.random() < 0.75:
             program.insert(max(earliest, position + rng.randint(-6, 6)), operation)
     return program
@@ -116,7 +123,9 @@ def test_each_run_matches_the_reference_or_is_stopped(fused, scaled):
             except safetrain.SafeTrainError:
                 stopped += 1
             except (RuntimeError, AssertionError, AttributeError) as error:  # GradScaler's own refusals
-                assert scaled and any(word in str(error) for word in ("unscale_", "step()", "inf checks", "_scale", "'device'")), seed
+                assert scaled and any(
+                    word in str(error) for word in ("unscale_", "step()", "inf checks", "_scale", "'device'")
+                ), seed
             else:
                 expected = reference(program, count)
                 assert expected is not None, seed

@@ -170,7 +170,9 @@ def test_the_twin_is_left_alone(name):
     assert torch.equal(guarded, train(FAULTS[name], lambda step: False))
 
 
-@pytest.mark.parametrize("name", ["scaled_sigmoid", "through_data", "checkpoint", "middle_piece", "through_numpy_afterwards"])
+@pytest.mark.parametrize(
+    "name", ["scaled_sigmoid", "through_data", "checkpoint", "middle_piece", "through_numpy_afterwards"]
+)
 def test_a_fault_in_one_late_step_between_audits(name, no_audits):
     with safetrain.guard() as report:
         repaired = train(FAULTS[name], lambda step: step == 6, steps=8)

@@ -8,7 +8,17 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
-from lightning_support import Classifier, Manual, WithDummy, assert_same_state, fit, guarded, half_precision, loader, trainer
+from lightning_support import (
+    Classifier,
+    Manual,
+    WithDummy,
+    assert_same_state,
+    fit,
+    guarded,
+    half_precision,
+    loader,
+    trainer,
+)
 from marks import blamed
 from torch import distributed, nn
 from torch.utils.data import DataLoader
@@ -90,7 +100,10 @@ class Paths(SafeTrainMixin, lightning.LightningModule):
     def __init__(self, step):
         super().__init__()
         self.automatic_optimization, self.step = False, step
-        self.weights, self.norm = nn.ParameterList(torch.ones(2) for _ in range(RANKS + 1)), nn.BatchNorm1d(5, affine=False)
+        self.weights, self.norm = (
+            nn.ParameterList(torch.ones(2) for _ in range(RANKS + 1)),
+            nn.BatchNorm1d(5, affine=False),
+        )
 
     def training_step(self, batch, batch_idx):
         self.norm(batch[0])

@@ -35,7 +35,9 @@ class Pair(SafeTrainMixin, lightning.LightningModule):
     def configure_optimizers(self):
         layers = (self.first, self.second)
         optimizers = [torch.optim.SGD(layer.parameters(), lr=0.2, momentum=0.5, fused=self.fused) for layer in layers]
-        return optimizers, [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(o, 0.9), "interval": "step"} for o in optimizers]
+        return optimizers, [
+            {"scheduler": torch.optim.lr_scheduler.ExponentialLR(o, 0.9), "interval": "step"} for o in optimizers
+        ]
 
 
 def reference(periods=(1, 1), skipped=OVERFLOWS):
@@ -167,7 +169,9 @@ def test_automatic_mode_holds_the_scheduler_on_skipped_steps_and_clips_a_fused_o
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), fused=True)
-            return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), "interval": "step"}]
+            return [optimizer], [
+                {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), "interval": "step"}
+            ]
 
     module = fit(Fused, plugins=half_precision(init_scale=64.0), gradient_clip_val=1.0)
     assert module.lr_schedulers().last_epoch == 12 - len(OVERFLOWS)
@@ -200,7 +204,9 @@ def test_safe_grad_keeps_a_gradient_that_float16_would_lose():
 
 
 def test_safe_update_accumulates_and_flushes_the_last_window():
-    module = fit(Pair, lambda m, _, i: m.safe_update(m.loss(BATCHES[i], 0), m.optimizers()[0], accumulate=4), data=data())
+    module = fit(
+        Pair, lambda m, _, i: m.safe_update(m.loss(BATCHES[i], 0), m.optimizers()[0], accumulate=4), data=data()
+    )
     lightning.seed_everything(0, verbose=False)
     plain = Pair(None)
     (optimizer, _), (config, _) = plain.configure_optimizers()

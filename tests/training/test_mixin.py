@@ -5,7 +5,15 @@ import lightning
 import pytest
 import torch
 from lightning_support import (
-    Classifier, Manual, WithDummy, assert_same_state, fit, guarded, half_precision, loader, trainer,
+    Classifier,
+    Manual,
+    WithDummy,
+    assert_same_state,
+    fit,
+    guarded,
+    half_precision,
+    loader,
+    trainer,
 )  # fmt: skip
 from marks import blamed
 from torch import nn
@@ -122,7 +130,11 @@ def test_the_preflight_comes_before_validation_and_rehearses_late_phases():
 @pytest.mark.parametrize("cls", [Classifier, WithDummy, Manual])
 @pytest.mark.parametrize(
     ("spoil", "code"),
-    [(torch.Tensor.detach, "ST601"), (lambda loss: loss * torch.nan, "ST602"), (lambda loss: (loss * 0).sqrt(), "ST602")],
+    [
+        (torch.Tensor.detach, "ST601"),
+        (lambda loss: loss * torch.nan, "ST602"),
+        (lambda loss: (loss * 0).sqrt(), "ST602"),
+    ],
 )
 def test_the_preflight_stops_an_unhealthy_step_before_any_update(cls, spoil, code):
     class Unhealthy(SafeTrainMixin, cls):
@@ -181,5 +193,7 @@ def test_the_function_leaves_no_trace():
     report = safetrain.preflight(module, batch, lambda model, data: model.loss(data, 0))
     assert blamed(report.findings[0])
     assert_same_state(before, module)
-    assert torch.equal(x, batch[0]) and torch.equal(rng, torch.get_rng_state()) and (module.calls, module.seen) == (0, [])
+    assert (
+        torch.equal(x, batch[0]) and torch.equal(rng, torch.get_rng_state()) and (module.calls, module.seen) == (0, [])
+    )
     assert module.head.weight.grad is gradient and gradient.eq(1).all() and module.head.bias.grad is None

@@ -1,4 +1,4 @@
-"""The published learning rate."""
+"""The learning rate that HTC and FaRL share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
