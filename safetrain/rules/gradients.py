@@ -15,11 +15,14 @@ from torch import Tensor, nn
 
 from ..findings.finding import Finding
 from . import gradient_findings as wording
+from .patches import Patches
+from .readers import notice_first_read
 from .records import Update
 from .sites import Stack
 
 PATIENCE = 10
 """Discarding one batch's gradients can be deliberate. At the first update, or this often in a row, it is not."""
+OPENING_BACKWARDS = 256
 
 
 @dataclass(eq=False)
@@ -33,6 +36,10 @@ class Backward:
     reach: set[int] = field(default_factory=set)
     """The books of the optimizers whose parameters got gradient."""
     used_by: Stack | None = None
+    window: frozenset[Stack] = frozenset()
+    """The earlier backward calls whose gradients this one added to before any step."""
+    read: bool = False
+    """Whether the program looked at its gradients. Known only where that decides a finding."""
 
 
 class Slot:
@@ -102,6 +109,8 @@ class Ledger:
         self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self.latest: Backward | None = None
         """The last backward or `autograd.grad`, from which a gradient assigned by hand presumably came."""
+        self.listening = Patches()
+        self._backwards = 0
 
     def book(self, optimizer: Any) -> Book:
         book = self.books.get(optimizer) or self.books.setdefault(optimizer, Book())
@@ -148,6 +157,7 @@ class Ledger:
             self.after_clear(vanished + zeroed, None)
 
     def before_clear(self, slots: list[Slot], stack: Stack | None) -> None:
+        self.listening.close()
         unused = [slot for slot in slots if slot.source is not None and slot.source.used_by is None]
         if not unused:
             return
@@ -177,6 +187,10 @@ class Ledger:
     def after_backward(self, slots: list[Slot], backward: Backward) -> None:
         touched = self.touched(slots)
         backward.reach = backward.reach.union(*[slot.books for slot in touched])
+        self._listen_for_reads(backward)
+        for earlier in {slot.source for slot in touched}:
+            if earlier is not None and earlier.used_by is None:
+                backward.window |= {*earlier.window, earlier.stack}
         for slot in touched:
             if slot.source is not None:
                 slot.accumulated = True
@@ -185,12 +199,21 @@ class Ledger:
             slot.source, slot.scaled = backward, backward.scaled
             slot.observe(slot.parameter.grad)  # type: ignore[arg-type]
 
+    def _listen_for_reads(self, backward: Backward) -> None:
+        self.listening.close()
+        self._backwards += 1
+        opening = self._backwards <= OPENING_BACKWARDS
+        if any(book.discards_in_a_row or (opening and not book.updates) for book in self.books.values()):
+            notice_first_read(self.listening, partial(setattr, backward, "read", True))
+
     @staticmethod
     def _fault_in_adding(slot: Slot, earlier: Backward, backward: Backward) -> Callable[[], Finding] | None:
         if slot.applied is not None:
             return partial(wording.never_cleared, slot.applied, backward.stack)
         # Another optimizer has used the earlier loss, and this is not the same loss again, nor a third party's.
-        repeated = backward.stack == earlier.stack and backward.reach == earlier.reach
+        repeated = (
+            backward.stack == earlier.stack or backward.stack in earlier.window
+        ) and backward.reach == earlier.reach
         if earlier.used_by is not None and backward.reach <= earlier.reach and not repeated:
             return partial(wording.leaked, earlier.stack, earlier.used_by, backward.stack)
         if slot.unscaled is not None:
@@ -234,7 +257,8 @@ class Ledger:
         lost, clear = discarded
         # With gradients at hand, it is the clear inside an accumulation loop, which keeps only the last batch.
         if any(
-            slot.edited or slot.accumulated or slot.source is None or slot.source.stack != lost.stack for slot in fresh
+            lost.read or slot.edited or slot.accumulated or slot.source is None or slot.source.stack != lost.stack
+            for slot in fresh
         ):
             book.discards_in_a_row = 0
             return None

@@ -40,7 +40,8 @@ class Hunt:
         live = [record for reference in self._records if (record := reference()) is not None]
         for record in live:
             assert record.tensor is not None and record.copy is not None
-            if not (record.write or record.update or same_values(record.tensor, record.copy)):
+            current = record.tensor if record.original is None else record.original
+            if not (record.write or record.update or same_values(current, record.copy)):
                 record.write = Write(self._running_line, None)
         self._records = [ref(record) for record in live if not (record.write or record.update or record.read)]
         if not self._records:

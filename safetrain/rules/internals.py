@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms, predispatch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 _C: Any = torch._C
@@ -16,13 +18,15 @@ running_node: Callable[[], Node | None] = _C._current_autograd_node
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
-saved_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 without_torch_function = _C.DisableTorchFunction
+DATA, GRAD = _C.TensorBase.data, _C.TensorBase.grad
 
 # (owner, attribute) of the one function behind each public call, however the user imported that call.
 ENGINE = (torch.autograd, "_engine_run_backward")
 CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+FORBID_SAVED_HOOKS = (_C._autograd, "_saved_tensors_hooks_disable")
+ALLOW_SAVED_HOOKS = (_C._autograd, "_saved_tensors_hooks_enable")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -58,6 +62,12 @@ def never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_saved_as_input(tensor: Tensor) -> bool:
+    """For a pack hook, about a tensor with a history. An output's node is the one that was made last."""
+    node: Any = tensor.grad_fn
+    return not isinstance(node, BackwardCFunction) and node._sequence_nr() < sequence_number() - 1
 
 
 def is_locked_piece(tensor: Tensor) -> bool:
@@ -149,6 +159,28 @@ def writing_collectives() -> list[tuple[Any, str]]:
     return [*methods, (torch.distributed, "_broadcast_coalesced")]
 
 
+def takes_numbers(operator: Operator) -> bool:
+    """Whether a Python number can be passed to it for a tensor, as in `x *= 2`."""
+    return bool(operator.tensors) and _C._should_allow_numbers_as_tensors(_split_name(operator)[0])
+
+
+def _split_name(operator: Operator) -> tuple[str, str]:
+    name, _, overload = operator.name.removeprefix("aten::").partition(".")
+    return name, overload or "default"
+
+
+def transform_boundaries(direction: str) -> list[tuple[Any, str]]:
+    """(owner, attribute) of what `torch.func` calls to `increment` or `decrement` its depth of differentiation."""
+    functions = [getattr(_C._functorch, f"_{kind}_{direction}_nesting") for kind in ("grad", "jvp")]
+    owners = (_C._functorch, eager_transforms, predispatch)
+    return [
+        (owner, name)
+        for owner in owners
+        for name, value in vars(owner).items()
+        if any(value is item for item in functions)
+    ]
+
+
 def autograd_keys() -> list[str]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return ["AutogradCPU", *([f"Autograd{accelerator.type.upper()}"] if accelerator else [])]
@@ -161,8 +193,8 @@ def current_kernel(name: str, key: str) -> Callable[..., Any]:
 
 def call_with_numbers(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run autograd's own kernel where a Python number stands for a tensor, which `current_kernel` refuses."""
-    name, _, overload = operator.name.removeprefix("aten::").partition(".")
-    if not _C._should_allow_numbers_as_tensors(name):
+    name, overload = _split_name(operator)
+    if not takes_numbers(operator):
         dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
         args = tuple(
             torch.tensor(value, dtype=dtypes[type(value)])
@@ -172,10 +204,11 @@ def call_with_numbers(operator: Operator, args: tuple[Any, ...], kwargs: dict[st
         )
     with without_torch_function():
         # Our kernels stand under each backend's key, so the alias key still leads to autograd's own.
-        return getattr(getattr(torch.ops.aten, name), overload or "default")._op_dk(
-            _C.DispatchKey.Autograd, *args, **kwargs
-        )
+        return getattr(getattr(torch.ops.aten, name), overload)._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)
 
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+    # The compiler's dispatcher would go on calling the withdrawn kernels' keys, and get no derivative from them.
+    for operator in torch._ops.get_cached_ops():
+        operator._dispatch_cache.clear()

@@ -1,5 +1,6 @@
 """The wording of findings about overwritten tensors."""
 
+import dis
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
@@ -24,6 +25,15 @@ def _actor(site: Site, stack: Stack, otherwise: str) -> str:
     return f"`{site.module_type}`" if is_layer else otherwise + (f" in `{site.module}`" if site.module else "")
 
 
+def _augmented_assignment(stack: Stack) -> str | None:
+    """Such as `+=`, if that is what the innermost line is running."""
+    for code, offset in stack.frames[:1]:
+        for instruction in dis.get_instructions(code):
+            if instruction.offset == offset and instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("="):
+                return instruction.argrepr
+    return None
+
+
 def _blame(write: Write, root: nn.Module | None) -> tuple[Site, str, str]:
     """The line to change, who writes there, and the change to make."""
     site = locate(write.stack, root)
@@ -35,12 +45,14 @@ def _blame(write: Write, root: nn.Module | None) -> tuple[Site, str, str]:
             "use a `.clone()` of the buffer in the forward, or run both inputs in one call",
         )
     name = (write.operator or "").partition("::")[2].partition(".")[0]
-    actor = _actor(site, write.stack, f"`{name}`" if name else "this line")
+    symbol = _augmented_assignment(write.stack) if name else None
+    actor = _actor(site, write.stack, f"`{symbol or name}`" if name else "this line")
     if _is_layer(write.stack) and getattr(modules[0], "inplace", False):
         return locate_construction(write.stack, site) or site, actor, "build this layer with `inplace=False`"
     if name in ("copy_", "index_put_", "fill_", "zero_") or not name.endswith("_") or "c10d" in str(write.operator):
         return site, actor, "write to a `.clone()` of the tensor, or move the write after backward"
-    return site, actor, f"put the result in a new tensor: `x = x.{name[:-1]}(...)`, or `x = x + y` for `x += y`"
+    safe_form = f"x {symbol[:-1]} y" if symbol else f"x.{name[:-1]}(...)"
+    return site, actor, f"put the result in a new tensor, as in `x = {safe_form}`"
 
 
 def _describe(tensor: Tensor) -> tuple[list[int], str]:

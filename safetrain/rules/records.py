@@ -77,8 +77,8 @@ class Record:
     checksum: Tensor | None = None
     write: Write | None = None
     update: Update | None = None
-    leaf: Tensor | None = None
-    """The tensor itself, if it is a leaf: plain autograd follows a leaf to new memory when its `.data` is assigned."""
+    original: Tensor | None = None
+    """The tensor itself, for a leaf or an input: plain autograd follows it to new memory if its `.data` is assigned."""
     read = False
     foreign: "Foreign | None" = None
 
@@ -114,6 +114,14 @@ class Watchers(list[ReferenceType[Record]]):
     trained = False
     splits: frozenset[Frame | None] = frozenset()
     """The lines that cut it into pieces."""
+    contexts: tuple[tuple[ReferenceType[Any], str, Stack], ...] = ()
+    """The custom Functions that keep it as an attribute of `ctx`, each with the name and the line."""
+    # For a weight in a program with no optimizer:
+    gradient: tuple[int, int] | None = None
+    """The identity and version of its gradient, after the last backward."""
+    written = False
+    reused: Stack | None = None
+    """The backward that added to a gradient which had been applied already."""
 
     def live(self) -> list[Record]:
         return [record for reference in self if (record := reference()) is not None]

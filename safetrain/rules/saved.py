@@ -6,13 +6,14 @@ Hooks switch off autograd's own version check, so `_verify` must answer for ever
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
 
-from . import internals
+from . import contexts, internals
 from .hunt import Hunt
 from .internals import never_compiled
 from .pieces import as_slice, unlock_family
@@ -40,6 +41,8 @@ class Listener(Protocol):
     def overwritten(self, record: Record, current: Tensor, *, visible: bool) -> None: ...
     def stepped_early(self, update: Update, forward: Stack | None) -> None: ...
     def piece_written(self, piece: Tensor, write: Write) -> None: ...
+    def applied_again(self, backward: Stack) -> None: ...
+    def clamped(self, tensor: Tensor) -> None: ...
 
 
 class _Generation:
@@ -71,6 +74,7 @@ class SavedTensors:
         self.suspects: Counter[Frame | None] = Counter()
         """Lines whose saved tensors were overwritten unseen. These are copied on saving from then on."""
         self.hunt = Hunt()
+        self._hunts: Counter[Frame | None] = Counter()
         self._splits_written_to: set[Frame | None] = set()
         self._generation = _Generation()
         self._earlier_generations: list[ReferenceType[_Generation]] = []
@@ -95,8 +99,8 @@ class SavedTensors:
             return record, None
         if watchers.weight:
             watchers.trained = tensor.requires_grad
-        if tensor.grad_fn is None:
-            record.leaf = tensor
+        if tensor.grad_fn is None or (self.auditing and internals.is_saved_as_input(tensor)):
+            record.original = tensor
         if len(watchers) % 32 == 31:  # a frozen weight is saved for ever and never written
             watchers[:] = map(ref, watchers.live())
         watchers.append(ref(record))
@@ -130,13 +134,13 @@ class SavedTensors:
     def unpack(self, record: Record) -> Tensor:
         tensor: Any = record.tensor
         record.read = True
-        leaf = record.leaf
+        original = record.original
         if (
-            leaf is not None
-            and leaf._version == record.version
-            and leaf.untyped_storage() is not tensor.untyped_storage()
+            original is not None
+            and original._version == record.version
+            and original.untyped_storage() is not tensor.untyped_storage()
         ):
-            return self._verify_rebound(record, leaf)
+            return self._verify_rebound(record, original)
         if (
             record.copy is None
             and record.checksum is None
@@ -201,12 +205,19 @@ class SavedTensors:
     def before_write(self, tensor: Tensor, operator: str) -> Any:
         if self.updating:
             return None
+        if "clamp" in operator:
+            self.listener.clamped(tensor)
         differentiable = tensor.requires_grad and torch.is_grad_enabled()
         watchers = watchers_of(tensor, create=differentiable)
         if watchers is None:
             return None
         if watchers:
             self._preserve(watchers, tensor, operator)
+        if watchers.gradient is not None:
+            self._updated_by_hand(watchers)
+        if watchers.contexts and differentiable:
+            write = Write(capture(with_modules=True), operator)
+            contexts.preserve(watchers, write, partial(self._verify, visible=False))
         if watchers.splits and differentiable and internals.is_locked_piece(tensor):
             self._splits_written_to |= watchers.splits
             unlock_family(tensor)
@@ -240,6 +251,11 @@ class SavedTensors:
                 record.write = write
                 self._copy_now(record, tensor.untyped_storage())
 
+    def _updated_by_hand(self, watchers: Watchers) -> None:
+        watchers.written = not internals.in_backward()
+        if watchers.written and watchers.reused is not None:
+            self.listener.applied_again(watchers.reused)
+
     def _unless_stepped_by_hand(self, watchers: Watchers, records: list[Record], write: Write) -> list[Record]:
         """A trained weight that is written outside any forward, once a backward has run, is being stepped."""
         if not watchers.trained or write.stack.modules or internals.in_backward():
@@ -252,6 +268,10 @@ class SavedTensors:
     def before_rebind(self, parameter: Tensor, memory: Tensor) -> None:
         """For `parameter.data = memory`. `p.data -= step` assigns the same memory, as does a move to where it is."""
         watchers = watchers_of(parameter)
+        if watchers is not None and watchers.gradient is not None and watchers_of(memory) is not watchers:
+            self._updated_by_hand(watchers)
+            if (successor := watchers_of(memory, create=True)) is not None:
+                successor.gradient, successor.written, successor.weight = watchers.gradient, True, True
         if self.updating or not watchers or watchers_of(memory) is watchers or memory.shape != parameter.shape:
             return
         write = Write(capture(with_modules=True), "aten::set_data")
@@ -289,10 +309,10 @@ class SavedTensors:
         watchers.exposed = not watchers.weight
         for record in watchers.live():
             self._copy_now(record, tensor.untyped_storage())
-            if record.tensor is not None and record.copy is not None and record.write is None:
-                hunted = self.auditing and not self.backwards
-                if hunted and record.copy.nbytes <= FIRST_HUNT_LIMIT:
-                    self.hunt.follow(record)
+            small = record.tensor is not None and record.copy is not None and record.copy.nbytes <= FIRST_HUNT_LIMIT
+            if small and self.auditing and record.write is None and self._hunts[record.frame] < HUNTS_PER_LINE:
+                self._hunts[record.frame] += 1
+                self.hunt.follow(record)
 
     def before_update(self, parameters: Iterable[Tensor], update: Update) -> None:
         """What still holds these weights is stale from now on. It is not copied: most such graphs are only kept."""

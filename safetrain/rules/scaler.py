@@ -171,6 +171,16 @@ class ScalerRules:
                 slot.observe(slot.parameter.grad)
         return result
 
+    def clamped(self, tensor: Tensor) -> None:
+        """Clipping by hand, as in `parameter.grad.clamp_(-1, 1)`."""
+        if not self.in_use or self._scale_read is not None or tensor.layout != torch.strided:
+            return
+        for slot in still_scaled(self.ledger.slots()):
+            gradient: Any = slot.parameter.grad
+            untouched = not slot.edited and gradient._version == slot.version
+            if untouched and not gradient.is_sparse and gradient.untyped_storage() is tensor.untyped_storage():
+                slot.spoiled = slot.spoiled or partial(wording.clipped_scaled, capture(), _source(slot))
+
     def fault_in_step(self, optimizer: Any, step: Stack) -> Finding | None:
         """For a step that does not go through a scaler."""
         if self._stepping or not self.in_use:

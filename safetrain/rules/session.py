@@ -16,9 +16,9 @@ from ..errors import SafeTrainError
 from ..findings.finding import Finding
 from ..findings.render import render
 from ..findings.report import Report
-from . import internals, order, overwrites
+from . import by_hand, internals, order, overwrites
 from .audits import AuditSchedule
-from .gradient_findings import names_of
+from .gradient_findings import names_of, never_cleared
 from .gradients import Backward, Ledger
 from .internals import EngineCall, outside_compile
 from .patches import Patches
@@ -87,7 +87,7 @@ class Session:
         self._overwrites: list[tuple[float, tuple[Any, ...], Finding]] = []
         self._patches = Patches()
         self._outer: Session | None = None
-        self._was_watching = False
+        self._was_watching = self._has_no_optimizer = False
 
     def __enter__(self) -> "Session":
         """A session inside another takes over from it until it ends."""
@@ -128,6 +128,7 @@ class Session:
         for name in ("scale", "get_scale", "step", "update"):
             wrap(torch.amp.GradScaler, name, getattr(self.scaler, name))
         wrap(torch.amp.GradScaler, "unscale_", self.scaler.unscale)
+        self._patches.callback(self.ledger.listening.close)
         self.steps.install(self._patches)
         self.watch.install(self._patches)
 
@@ -173,7 +174,8 @@ class Session:
 
     def _report_overwrites(self) -> None:
         """Backward meets the last write first, but the first write is the first cause."""
-        found, self._overwrites = sorted(reversed(self._overwrites), key=lambda item: item[0]), []
+        found, self._overwrites = self._overwrites[::-1], []
+        found.sort(key=lambda item: item[0])
         self._causes_seen.update(cause for _, cause, _ in found)
         self.raise_findings(finding for _, _, finding in found)
 
@@ -182,6 +184,13 @@ class Session:
         if (cause := write.stack.frames[:1]) not in self._causes_seen:
             self._causes_seen.add(cause)
             self.raise_finding(overwrites.piece_written(piece, write, self.root))
+
+    def applied_again(self, backward: Stack) -> None:
+        if self._has_no_optimizer:
+            self.raise_finding(never_cleared(capture(), backward))
+
+    def clamped(self, tensor: Tensor) -> None:
+        self.scaler.clamped(tensor)
 
     def stepped_early(self, update: Update, forward: Stack | None, parameter: Tensor | None = None) -> None:
         if update.happened:
@@ -234,6 +243,8 @@ class Session:
         slots = self.ledger.slots() if backward.accumulates else []
         self.ledger.refresh(slots, before_backward=True)
         self.ledger.latest = backward
+        if backward.accumulates and self._has_no_optimizer:
+            by_hand.before_backward(order.leaves(roots), backward.stack)
         known = order.walk(roots) if create and not getattr(roots[0], "is_cpu", True) else None
         collectives = self.replicas.collectives()
         with ExitStack() as hooks:
@@ -248,7 +259,10 @@ class Session:
         if backward.accumulates:
             backward.averaged = self.replicas.collectives() != collectives
             self.ledger.after_backward(slots, backward)
-            self.saved.backwards += 1
+            self._has_no_optimizer = not backward.reach
+            if self._has_no_optimizer:
+                by_hand.after_backward(order.leaves(roots))
+        self.saved.backwards += 1
         self.after_backward()
         for observer in () if self.rehearses else self.observers:
             observer.on_backward(roots)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..findings.finding import Site
+from .compiler import source_of
 from .internals import MODULE_CALL
 
 Frame = tuple[CodeType, int]
@@ -32,7 +33,7 @@ _PLUMBING = {
     "accelerate",
     "numpy",
 }
-_CORE = Path(__file__).parents[1]
+CORE = Path(__file__).parents[1]
 
 
 class _Blamable(dict[str, bool]):
@@ -40,8 +41,8 @@ class _Blamable(dict[str, bool]):
 
     def __missing__(self, name: str) -> bool:
         path = Path(name)
-        if path.is_relative_to(_CORE):
-            verdict = path.is_relative_to(_CORE / "recipes")
+        if path.is_relative_to(CORE):
+            verdict = path.is_relative_to(CORE / "recipes")
         elif path.is_relative_to(Path(torch.__file__).parent) or name.startswith(("<frozen", "<eval_with_key")):
             verdict = False
         elif installed := [index for index, part in enumerate(path.parts) if part in _INSTALLED]:
@@ -77,6 +78,8 @@ def capture(with_modules: bool = False, start: FrameType | None = None) -> Stack
             frames.append((code, frame.f_lasti))
         elif with_modules and code is MODULE_CALL:
             modules.append(frame.f_locals["self"])
+        elif with_modules and code.co_filename.startswith("<eval_with_key") and (source := source_of(frame)):
+            frames += [(source, 0)] * BLAMABLE[source.co_filename]
         frame = frame.f_back  # type: ignore[assignment]
     return Stack(tuple(frames), tuple(modules))
 
@@ -92,7 +95,7 @@ def innermost() -> Frame | None:
 
 def _site_of(frame: Frame) -> Site:
     code, offset = frame
-    line, last_line, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+    line, last_line, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
     file = code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)  # noqa: PTH100
     span = None if last_line is None or start is None or end is None else (last_line, start, end)
     return Site(file, line or code.co_firstlineno, span)

@@ -1,19 +1,21 @@
 """Switching the watch over saved tensors on and off, and living with other users of autograd's hooks."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import graph
+from torch.autograd.function import BackwardCFunction
 
-from . import internals
+from . import contexts, internals
+from .compiler import let_faults_run_eagerly
 from .patches import Patches
 from .records import HookScope
 from .saved import SavedTensors
-from .writes import intercept_writes
+from .sites import capture
+from .writes import interceptor
 
 
 class Watch:
@@ -29,7 +31,9 @@ class Watch:
     def install(self, patches: Patches) -> None:
         patches.wrap(graph.saved_tensors_hooks, "__enter__", self._enter_foreign_hooks)
         patches.wrap(graph.saved_tensors_hooks, "__exit__", self._exit_foreign_hooks)
-        patches.wrap(graph, "disable_saved_tensors_hooks", self._step_aside)
+        patches.wrap(*internals.FORBID_SAVED_HOOKS, self._step_aside)
+        patches.wrap(*internals.ALLOW_SAVED_HOOKS, self._step_back)
+        let_faults_run_eagerly(patches)
         patches.wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
         patches.callback(self._stop_intercepting)
         patches.callback(self.switch, False)
@@ -56,15 +60,22 @@ class Watch:
     def _intercept(self) -> None:
         if self._interception is None:
             self._interception = patches = Patches()
-            intercept_writes(self.saved, patches)
+            interceptor().install(self.saved, patches)
             patches.wrap(Tensor, "numpy", self._to_numpy)
-            patches.set(nn.Parameter, "data", property(Tensor.data.__get__, self._set_data))  # type: ignore[attr-defined]
+            patches.set(nn.Parameter, "data", property(internals.DATA.__get__, self._set_data))
+            patches.wrap(BackwardCFunction, "__setattr__", self._set_on_context)
+
+    @internals.never_compiled
+    def _set_on_context(self, original: Callable[..., None], context: Any, name: str, value: Any) -> None:
+        original(context, name, value)
+        if isinstance(value, Tensor):
+            contexts.note(context, name, value, capture(with_modules=self.saved.auditing))
 
     @internals.never_compiled
     def _set_data(self, parameter: Tensor, memory: Tensor) -> None:
         if isinstance(memory, Tensor) and not nn.parameter.is_lazy(parameter):
             self.saved.before_rebind(parameter, memory)
-        Tensor.data.__set__(parameter, memory)  # type: ignore[attr-defined]
+        internals.DATA.__set__(parameter, memory)
 
     def _stop_intercepting(self) -> None:
         if self._interception is not None:
@@ -96,19 +107,18 @@ class Watch:
             scopes.pop().open = False
         return original(hooks, *exception)
 
-    @contextmanager
-    def _step_aside(self, original: Callable[..., Any], message: str) -> Iterator[None]:
+    def _step_aside(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """`torch.func` refuses to run under hooks. Inside it, autograd's own version check holds."""
         pair = internals.top_saved_hooks()
-        ours = pair is not None and pair[1] == self.saved.unpack
-        if ours:
+        if pair is not None and pair[1] == self.saved.unpack:
             internals.pop_saved_hooks()
-        try:
-            with original(message):
-                yield
-        finally:
-            if ours:
-                internals.push_saved_hooks(*pair)  # type: ignore[misc]
+            self._scopes.set_aside = pair
+        original(*args, **kwargs)
+
+    def _step_back(self, original: Callable[[], None]) -> None:
+        original()
+        if pair := self._scopes.__dict__.pop("set_aside", None):
+            internals.push_saved_hooks(*pair)
 
     def _run_thread(self, original: Callable[..., None], thread: threading.Thread) -> None:
         """Hooks are per thread. One that saves tensors is watched for good, since nobody can switch it later."""

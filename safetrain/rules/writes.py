@@ -5,7 +5,7 @@ of composite operators, moves no memory, and is invisible to `torch.compile`.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -26,20 +26,20 @@ class WriteListener(Protocol):
     def after_split(self, source: Tensor, pieces: list[Tensor], operator: str) -> list[Tensor]: ...
 
 
-def _write_kernel(operator: Operator, key: str, listener: WriteListener) -> Callable[..., Any]:
+def _write_kernel(operator: Operator, key: str, owner: "WriteInterceptor") -> Callable[..., Any]:
     name, written, tensors = operator
-    original, before = internals.current_kernel(name, key), listener.before_write
+    original = internals.current_kernel(name, key)
 
     @never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        token = None
+        listener, token = owner.listener, None
         for place in written:
             target = args[place] if type(place) is int and place < len(args) else kwargs.get(place)  # type: ignore[call-overload]
             if type(target) is list:
                 for item in target:
-                    token = before(item, name) or token
+                    token = listener.before_write(item, name) or token
             elif target is not None:
-                token = before(target, name) or token
+                token = listener.before_write(target, name) or token
         try:
             for position in tensors:
                 if not isinstance(args[position], Tensor):
@@ -52,14 +52,14 @@ def _write_kernel(operator: Operator, key: str, listener: WriteListener) -> Call
     return kernel
 
 
-def _split_kernel(name: str, key: str, listener: WriteListener) -> Callable[..., Any]:
+def _split_kernel(name: str, key: str, owner: "WriteInterceptor") -> Callable[..., Any]:
     original = internals.current_kernel(name, key)
 
     @never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         pieces = original(keys, *args, **kwargs)
         if pieces and pieces[0].requires_grad:
-            return listener.after_split(args[0], pieces, name)
+            return owner.listener.after_split(args[0], pieces, name)
         return pieces
 
     return kernel
@@ -73,13 +73,59 @@ def _collective(listener: WriteListener, name: str, original: Callable[..., Any]
     return original(*args, **kwargs)
 
 
-def intercept_writes(listener: WriteListener, patches: Patches) -> None:
-    library = torch.library.Library("aten", "IMPL")
-    patches.callback(internals.unregister, library)
-    for key in internals.autograd_keys():
-        kernels = {op.name: _write_kernel(op, key, listener) for op in internals.writing_operators()}
-        kernels |= {name: _split_kernel(name, key, listener) for name in internals.SPLITS}
-        for name, kernel in kernels.items():
-            library.impl(name, kernel, key, with_keyset=True)
-    for owner, name in internals.writing_collectives():
-        patches.wrap(owner, name, partial(_collective, listener, name))
+class _Kernels:
+    """Kernels that can be registered and withdrawn again and again."""
+
+    def __init__(self, kernels: list[tuple[str, str, Callable[..., Any]]]) -> None:
+        self._kernels = kernels
+        self._library: torch.library.Library | None = None
+
+    def switch(self, on: bool) -> None:
+        if on and self._library is None:
+            self._library = torch.library.Library("aten", "IMPL")
+            for name, key, kernel in self._kernels:
+                self._library.impl(name, kernel, key, with_keyset=True)
+        elif not on and self._library is not None:
+            internals.unregister(self._library)
+            self._library = None
+
+
+class WriteInterceptor:
+    listener: WriteListener
+
+    def __init__(self) -> None:
+        kernels: dict[bool, list[Any]] = {False: [], True: []}
+        for key in internals.autograd_keys():
+            for operator in internals.writing_operators():
+                kernel = _write_kernel(operator, key, self)
+                kernels[internals.takes_numbers(operator)].append((operator.name, key, kernel))
+            kernels[False] += [(name, key, _split_kernel(name, key, self)) for name in internals.SPLITS]
+        self._most, self._taking_numbers = _Kernels(kernels[False]), _Kernels(kernels[True])
+        self._on, self._transforms = False, 0
+
+    def install(self, listener: WriteListener, patches: Patches) -> None:
+        patches.set(self, "listener", listener)
+        patches.callback(self._switch, False)
+        self._switch(True)
+        for owner, name in internals.writing_collectives():
+            patches.wrap(owner, name, partial(_collective, listener, name))
+        for direction, change in (("increment", 1), ("decrement", -1)):
+            for owner, name in internals.transform_boundaries(direction):
+                patches.wrap(owner, name, partial(self._cross_transform, change))
+
+    def _switch(self, on: bool) -> None:
+        self._on = on
+        self._most.switch(on)
+        self._taking_numbers.switch(on and self._transforms <= 0)
+
+    def _cross_transform(self, change: int, original: Callable[[], int]) -> int:
+        """Inside `torch.func.grad`, torch fails to hand a number that stands for a tensor to a Python kernel."""
+        self._transforms += change
+        self._switch(self._on)
+        return original()
+
+
+@cache
+def interceptor() -> WriteInterceptor:
+    """One for the process, since it must find autograd's own kernels in place when it is built."""
+    return WriteInterceptor()

@@ -182,9 +182,9 @@ def graph_that_is_only_kept(model, optimizer, x):
 def sharpness_aware(model, optimizer, x):
     for sign in (1, -1):
         optimizer.zero_grad()
-        model(x).square().sum().backward() if sign == 1 else model(x).square().sum().backward()
+        model(x).square().sum().backward()
         with torch.no_grad():
-            model[0].weight.add_(0.01 * sign)
+            model[0].weight.add_(model[0].weight.grad, alpha=0.01 * sign)
     optimizer.step()
 
 
