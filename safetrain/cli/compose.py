@@ -91,7 +91,7 @@ def _require_key(config: DictConfig, key: str) -> None:
     for depth, part in enumerate(parts):
         if isinstance(node, DictConfig) and part not in node.keys():  # noqa: SIM118 (`in` is false for ???)
             prefix = "".join(f"{name}." for name in parts[:depth])
-            raise InputError(f"no key `{key}`; {nearest(prefix + part, (f'{prefix}{name}' for name in node))}")
+            raise InputError(f"no key `{key}`; {nearest(prefix + part, (prefix + str(name) for name in node))}")
         if not isinstance(node, DictConfig) or depth == len(parts) - 1:
             return
         node = node[part]

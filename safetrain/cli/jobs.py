@@ -97,7 +97,7 @@ def _fit(trainer: Trainer, task: LightningModule, data: LightningDataModule, out
         task.restart_average()
     signals = StopSignals(_requeue_signal(trainer))
     checkpoints = RunCheckpoints(trainer, run.folder / "checkpoints", _plain(outputs.config), signals)
-    trainer.callbacks.append(checkpoints)  # type: ignore[attr-defined]
+    trainer.callbacks.extend([outputs.throughput, checkpoints])  # type: ignore[attr-defined]
     attach_guard(trainer).findings_file = run.folder / "findings.json"
     logs = run.folder / "logs"
     trainer.loggers = [CSVLogger(logs, name="csv"), TensorBoardLogger(logs, name="tensorboard"), *trainer.loggers]

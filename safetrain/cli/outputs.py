@@ -13,6 +13,7 @@ from ..findings.report import Report
 from ..training.checkpoint_io import replace_file
 from ..training.guard_callback import attach_guard
 from ..training.task import Task
+from ..training.throughput import Throughput
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -27,6 +28,7 @@ class RunOutputs(Callback):
         self.validated_at: int | None = None
         self._logs: list[str] = []  # one for each start of this run; a refused attempt's is not among them
         self._started = time.monotonic()
+        self.throughput = Throughput()
 
     def state_dict(self) -> dict[str, Any]:
         return {"metrics": self.metrics, "validated_at": self.validated_at, "logs": self._logs}
@@ -81,6 +83,8 @@ class RunOutputs(Callback):
         lines = [f"{self.verb} {self.title}: {steps}{time.monotonic() - self._started:.0f} s"]
         shown = {name: value for name, value in self.metrics.items() if name.startswith(("val", "test", "train/loss"))}
         lines += [f"  {name:<23} {value:.4g}" for name, value in sorted(shown.items())]
+        if self.throughput.run.batches:
+            lines.append(f"  {'speed':<24}{self.throughput.summary()}")
         if self.verb == "fit":
             lines.append(f"  {'guard':<24}{report.summary()}")
         return "\n".join([*lines, f"  {'folder':<24}{self.folder}"])

@@ -1,6 +1,7 @@
 """`list` and `explain`."""
 
 import argparse
+import signal
 from pathlib import Path
 
 from ..findings.codes import HEADLINES, explain
@@ -24,6 +25,7 @@ def _list(user_folder: Path | None) -> None:
 
 
 def main(verb: str, parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `safetrain list | head` ends quietly
     if verb == "list":
         parser.add_argument("--config-dir", type=Path, metavar="DIR", help="list your configs too")
         _list(parser.parse_args(argv).config_dir)

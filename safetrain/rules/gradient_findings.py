@@ -1,5 +1,7 @@
 """The wording of findings about gradients, the scaler and the ranks."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from ..findings.finding import Finding
@@ -13,7 +15,7 @@ def _finding(code: str, advice: str, *lines: tuple[Stack | None, str], note: str
     return Finding(code, culprit, label, advice, related=related, notes=[note] if note else [])
 
 
-def names_of(parameters: list[Tensor], root: nn.Module | None) -> str:
+def names_of(parameters: Sequence[Tensor], root: nn.Module | None) -> str:
     names = {} if root is None else {id(parameter): name for name, parameter in root.named_parameters()}
     shown = [
         f"`{names[id(item)]}`" if id(item) in names else f"one of shape {list(item.shape)}" for item in parameters[:3]
@@ -50,7 +52,7 @@ def cleared_early(backward: Stack, clear: Stack | None, step: Stack) -> Finding:
     )
 
 
-def idle_moved(clear: Stack, step: Stack, idle: list[Tensor], root: nn.Module | None) -> Finding:
+def idle_moved(clear: Stack | None, step: Stack, idle: list[Tensor], root: nn.Module | None) -> Finding:
     return _finding(
         "ST304",
         "set gradients to None, which is the default of `zero_grad()`",

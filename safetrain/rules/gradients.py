@@ -141,7 +141,7 @@ class Ledger:
                 continue
             if slot.seen is None or slot.seen() is not gradient:
                 slot.reset()
-                slot.edited, slot.scaled = True, self.latest and self.latest.scaled
+                slot.edited, slot.scaled = True, None if self.latest is None else self.latest.scaled
                 if slot.last_unscale is not None and slot.last_unscale[0] is self.latest:  # made from unscaled ones
                     slot.unscaled = slot.last_unscale[1]
                 slot.observe(gradient)
@@ -225,7 +225,8 @@ class Ledger:
     def fault_in_step(self, optimizer: Any, step: Stack, root: nn.Module | None) -> Finding | None:
         book = self.book(optimizer)
         self.refresh(book.slots)
-        fresh, rest = [], []
+        fresh: list[Slot] = []
+        rest: list[Slot] = []
         for slot in book.slots:
             if slot.seen is not None:
                 if slot.spoiled is not None:
@@ -246,7 +247,7 @@ class Ledger:
         }
         idle = [slot for slot in rest if slot.source is None and slot.zeroed and id(slot.parameter) in drifting]
         idle = [slot for slot, nonzero in zip(idle, _flags(torch.any, idle)) if not nonzero]
-        return wording.idle_moved(idle[0].zeroed, step, [slot.parameter for slot in idle], root) if idle else None  # type: ignore[arg-type]
+        return wording.idle_moved(idle[0].zeroed, step, [slot.parameter for slot in idle], root) if idle else None
 
     @staticmethod
     def _discarded_too_often(book: Book, fresh: list[Slot], step: Stack) -> Finding | None:

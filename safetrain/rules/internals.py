@@ -94,7 +94,8 @@ def packed_values(node: Node) -> Iterator[Any]:
 def collectives_so_far(group: Any = None) -> int:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return 0
-    return (group or torch.distributed.group.WORLD)._get_sequence_number_for_group()
+    group = group or torch.distributed.group.WORLD
+    return group._get_sequence_number_for_group()
 
 
 class EngineCall(NamedTuple):

@@ -36,14 +36,14 @@ class Replicas:
             fresh = [slot for slot in slots if slot.seen is not None and slot.applied is None]
             doubtful = [slot for slot in fresh if (slot.edited if slot.source is None else not slot.source.averaged)]
             if not _finished(wrapper):
-                return wording.not_averaged(step, self.ledger.latest and self.ledger.latest.stack)
+                return wording.not_averaged(step, self.ledger.latest.stack if self.ledger.latest else None)
             if not doubtful:
                 continue
             owned = {id(p) for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore}
             shared = [slot for slot in fresh if id(slot.parameter) in owned]
             if shared and not _equal_on_all_ranks(shared, wrapper.process_group):
                 origin = (doubtful or shared)[0].source or self.ledger.latest
-                return wording.not_averaged(step, origin and origin.stack)
+                return wording.not_averaged(step, origin.stack if origin else None)
         return None
 
 

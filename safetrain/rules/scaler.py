@@ -84,7 +84,7 @@ class ScalerRules:
                 return wording.unscaled_twice(here, slot.unscaled)
             if slot.scaled is False and (slot.source is not None or slot.edited):
                 origin = slot.source or self.ledger.latest
-                return wording.backward_bypassed(origin and origin.stack, here)
+                return wording.backward_bypassed(origin.stack if origin else None, here)
         return None
 
     def _unscaling(self, optimizer: Any, action: Callable[[], Any]) -> Any:

@@ -226,7 +226,7 @@ class Session:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        run = EngineCall(original, tuple(roots), seeds, retain, create, *args, options=kwargs)
+        run = EngineCall(original, tuple(roots), seeds, retain, create, *args)._replace(options=kwargs)
         if internals.is_tracing():
             return run()
         if internals.in_backward():

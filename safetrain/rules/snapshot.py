@@ -12,7 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-_LEFT_ALONE = (type, ModuleType, FunctionType, MethodType, DataLoader, Dataset, nn.parameter.UninitializedTensorMixin)
+_LEFT_ALONE = (
+    type,
+    ModuleType,
+    FunctionType,
+    MethodType,
+    DataLoader,
+    Dataset,
+    nn.UninitializedParameter,
+    nn.UninitializedBuffer,
+)
 _FOREIGN_PACKAGES = (
     "logging",
     "threading",

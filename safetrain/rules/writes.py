@@ -34,7 +34,7 @@ def _write_kernel(operator: Operator, key: str, owner: "WriteInterceptor") -> Ca
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         listener, token = owner.listener, None
         for place in written:
-            target = args[place] if type(place) is int and place < len(args) else kwargs.get(place)  # type: ignore[call-overload]
+            target = args[place] if type(place) is int and place < len(args) else kwargs.get(place)  # type: ignore[arg-type]
             if type(target) is list:
                 for item in target:
                     token = listener.before_write(item, name) or token

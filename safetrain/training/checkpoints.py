@@ -100,7 +100,7 @@ class RunCheckpoints(Checkpoint):
             self._best_score = score
 
     def _after_update(self, milestone: bool) -> None:
-        guard = attach_guard(self.trainer, self.trainer.lightning_module)
+        guard = attach_guard(self.trainer)
         if not milestone and any(guard.manual._accumulated.values()):  # one optimizer stepped, another has yet to
             return
         overdue = time.monotonic() - self._saved_at >= self.seconds_between

@@ -18,7 +18,7 @@ def export(task: Task, data: Any, folder: Path, formats: list[str] | None) -> li
     formats = formats or (["torch", "onnx"] if has_onnx else ["torch"])
     if "onnx" in formats and not has_onnx:
         raise InputError("ONNX export needs safetrain's `export` extra: pip install onnx onnxscript")
-    network = task.exported().to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    network = task.exported().to(memory_format=torch.contiguous_format).eval()
     inputs = task.example_inputs(data)
     program = torch.export.export(network, inputs, dynamic_shapes=[{0: torch.export.Dim.AUTO} for _ in inputs])
     paths = {name: folder / f"model{SUFFIXES[name]}" for name in formats}

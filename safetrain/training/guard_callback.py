@@ -33,7 +33,6 @@ class GuardCallback(Callback):
         self.stops = True
         self._patches: Patches | None = None
         self._steps: GuardedSteps | None = None
-        self._shards: ExactShards | None = None
         self._channel: RankChannel | None = None
         self._speaks = True
         self._notes_shown = 0
@@ -58,8 +57,7 @@ class GuardCallback(Callback):
         if trainer.world_size > 1:
             spawned = getattr(strategy, "_start_method", "popen") != "popen"
             self._channel = RankChannel(self._record, parent_reports=spawned)
-            self._shards = ExactShards(trainer)
-            self._shards.install(self._patches)
+            ExactShards(trainer).install(self._patches)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._patches is not None
@@ -116,19 +114,6 @@ class GuardCallback(Callback):
             with torch.no_grad():
                 wrapper._sync_buffers()
 
-    def _start_evaluation_batch(
-        self, trainer: Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if self._shards is not None:
-            self._shards.start_batch(batch_idx, dataloader_idx)
-
-    def _end_evaluation(self, trainer: Trainer, module: Any) -> None:
-        if self._shards is not None:
-            self._shards.end_batch()
-
-    on_validation_batch_start = on_test_batch_start = _start_evaluation_batch  # type: ignore[assignment]
-    on_validation_epoch_end = on_test_epoch_end = _end_evaluation  # type: ignore[assignment]
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._channel is not None:
             trainer.strategy.barrier()  # every rank's findings are posted before rank 0 reads them a last time
@@ -150,7 +135,7 @@ class GuardCallback(Callback):
             self._patches.close()
         if self._channel is not None:
             self._channel.close()
-        self._patches = self._steps = self._shards = self._channel = None
+        self._patches = self._steps = self._channel = None
 
 
 def attach_guard(trainer: Trainer) -> GuardCallback:

@@ -65,7 +65,6 @@ class RankChannel:
                     self._on_finding(Finding.from_json(content))
                 elif self._stop is None:
                     self._stop = content
-                    self._store.add("heard", 1)
 
     def _listen(self) -> None:
         while self._stop is None and not self._closed.wait(POLL_SECONDS):
@@ -89,6 +88,10 @@ class RankChannel:
         with suppress(distributed.DistError):
             while time.monotonic() < deadline and not condition():
                 time.sleep(0.02)
+
+    def _leave(self) -> None:
+        with suppress(distributed.DistError):
+            self._store.add("gone", 1)
 
     def raise_if_stopped(self) -> None:
         if self._stop is not None:
@@ -116,11 +119,17 @@ class RankChannel:
             error if own else (InputError if self._stop["type"] == "InputError" else SafeTrainError)(self._message())
         )
         if self.rank == 0:
-            self._wait_until(lambda: self._store.add("heard", 0) >= self.ranks, GRACE_SECONDS)
+            with suppress(distributed.DistError):
+                self._store.set("shown", "")
+            # The store ends with this process, and a rank that then asks it prints a page of warnings.
+            self._wait_until(lambda: self._store.add("gone", 0) >= self.ranks - 1, GRACE_SECONDS)
             return QuietStop(self._message(), findings) if self._shown else spoken
         if self._parent_reports:
             time.sleep(2 * POLL_SECONDS)  # for rank 0 to record the findings
+            self._leave()
             return spoken
         # A launcher kills every rank when one exits, so rank 0 must have spoken, or be gone, first.
         self._wait_until(lambda: self._store.check(["shown"]), 4 * GRACE_SECONDS)
+        self._leave()
+        time.sleep(GRACE_SECONDS)
         return QuietStop(self._message(), findings)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.loops import _EvaluationLoop
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
@@ -27,14 +29,23 @@ def _log_without_weight(
     original(module, name, value, *args, **{**kwargs, "batch_size": 0})
 
 
+def _compute_with_exact_count(original: Callable[..., Any], logged: Any) -> Any:
+    """Lightning averages the ranks' sample counts as integers, which rounds down unless they are all equal."""
+    count = getattr(logged, "cumulated_batch_size", None)
+    with Patches() as patches:
+        if count is not None:
+            patches.set(logged, "cumulated_batch_size", count.to(logged.value.dtype, copy=True))
+        return original(logged)
+
+
 class ExactShards:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self._padding = Patches()
 
     def install(self, patches: Patches) -> None:
         patches.wrap(self.trainer._data_connector, "_prepare_dataloader", self._prepare)
-        patches.callback(self._padding.close)
+        patches.wrap(_ResultMetric, "compute", _compute_with_exact_count)
+        patches.wrap(_EvaluationLoop, "_evaluation_step", self._step)
 
     def _prepare(self, original: Callable[..., Any], dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
         loader = original(dataloader, shuffle=shuffle, mode=mode)
@@ -52,13 +63,12 @@ class ExactShards:
                 loader._safetrain_padding_batch = real // batch_size
         return loader
 
-    def start_batch(self, batch_idx: int, dataloader_idx: int) -> None:
-        self.end_batch()
-        loop: Any = self.trainer._active_loop
-        if batch_idx == getattr(loop._combined_loader.flattened[dataloader_idx], "_safetrain_padding_batch", None):
-            module = self.trainer.lightning_module
-            self._padding.callback(Snapshot([module], module.device, weights=False, skip=[self.trainer]).restore)
-            self._padding.wrap(LightningModule, "log", _log_without_weight)
-
-    def end_batch(self) -> None:
-        self._padding.close()
+    def _step(
+        self, original: Callable[..., None], loop: Any, batch: Any, batch_idx: int, dataloader_idx: int, *args: Any
+    ) -> None:
+        with Patches() as padding:
+            if batch_idx == getattr(loop._combined_loader.flattened[dataloader_idx], "_safetrain_padding_batch", None):
+                module = self.trainer.lightning_module
+                padding.callback(Snapshot([module], module.device, weights=False, skip=[self.trainer]).restore)
+                padding.wrap(LightningModule, "log", _log_without_weight)
+            original(loop, batch, batch_idx, dataloader_idx, *args)

@@ -45,7 +45,7 @@ class Task(SafeTrainMixin, LightningModule):
         compile: bool = False,
     ) -> None:
         super().__init__()
-        self.network = network.to(memory_format=torch.channels_last) if channels_last else network  # type: ignore[call-overload]
+        self.network = network.to(memory_format=torch.channels_last) if channels_last else network
         self.build_optimizer, self.schedule, self.average_decay = optimizer, schedule, average_decay
         self.averaged = None if average_decay is None else copy.deepcopy(network).requires_grad_(False).eval()
         self.output_dir = Path()
@@ -118,7 +118,8 @@ class Task(SafeTrainMixin, LightningModule):
             return 1.0
         per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         # `max_steps` cuts a schedule in epochs short; it is the schedule's length only where there is no other.
-        total = trainer.max_epochs * per_epoch if (trainer.max_epochs or 0) > 0 else trainer.max_steps
+        epochs = trainer.max_epochs or 0
+        total = epochs * per_epoch if epochs > 0 else trainer.max_steps
         return self.schedule(step, per_epoch, total)
 
     def on_train_start(self) -> None:
@@ -135,7 +136,7 @@ class Task(SafeTrainMixin, LightningModule):
         floats = [pair for pair in pairs if pair[0].is_floating_point()]
         torch._foreach_lerp_(*map(list, zip(*floats)), 1 - self.average_decay)  # type: ignore[call-overload]
         if counters := [pair for pair in pairs if not pair[0].is_floating_point()]:
-            torch._foreach_copy_(*map(list, zip(*counters)))
+            torch._foreach_copy_(*map(list, zip(*counters)))  # type: ignore[arg-type]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         terms = self.losses(batch)

@@ -137,7 +137,9 @@ class Updates:
         if with_gradient:
             self.skips_in_a_row[id(optimizer)] = (self.skips_in_a_row.get(id(optimizer), 0) + 1) * overflowed
             first = self.first_non_finite
-            session.scaler.count_skip(optimizer, self.scaler, overflowed, here, lambda: first and first.cause())
+            session.scaler.count_skip(
+                optimizer, self.scaler, overflowed, here, lambda: first.cause() if first else None
+            )
 
     def _skip_non_finite(self, optimizer: Optimizer) -> None:
         session, module = _session(), self.trainer.lightning_module

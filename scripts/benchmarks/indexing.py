@@ -1,12 +1,9 @@
-"""Time and memory of indexing ImageNet-sized class folders, and the loader's memory over an epoch. Linux only.
-
-    python scripts/benchmarks/indexing.py [--names 128000 1280000] [--workers 2] [--no-epoch]
+"""Time and memory of indexing ImageNet-sized class folders, and the loader's memory over an epoch.
 
 Each class folder holds 1,280 hard links to one tiny image, so the files cost no disk space. Each size is measured
 in a process of its own. Memory is what the processes hold privately, which shows pages that a fork has had to copy.
 """
 
-import argparse
 import multiprocessing
 import re
 import tempfile
@@ -15,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from PIL import Image
+
+from .timing import Settings
 
 PER_CLASS = 1280
 BATCH_SIZE = 256
@@ -44,10 +43,10 @@ def megabytes(file: str, field: str, pid: int | str | None = "self") -> float:
     return int(match[1]) / 1024
 
 
-def measure(root: Path, workers: int, epoch: bool) -> None:
+def measure(root: Path) -> None:
     from safetrain.recipes.imagenet.data import ImageNetData
 
-    data = ImageNetData(root=str(root), batch_size=BATCH_SIZE, num_workers=workers, augmentation=NoAugmentation())
+    data = ImageNetData(root=str(root), batch_size=BATCH_SIZE, num_workers=2, augmentation=NoAugmentation())
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from the present size
     before, started, cpu_started = megabytes("status", "VmRSS"), time.perf_counter(), time.process_time()
     loader = data.train_dataloader()
@@ -56,8 +55,6 @@ def measure(root: Path, workers: int, epoch: bool) -> None:
         f"peak {megabytes('status', 'VmHWM') - before:.0f} MB above the {before:.0f} MB of the imports",
         flush=True,
     )
-    if not epoch:
-        return
     marks = {len(loader) * tenth // 10: tenth for tenth in (1, 5, 10)}
     for number, _ in enumerate(loader, 1):
         if number in marks:
@@ -67,22 +64,14 @@ def measure(root: Path, workers: int, epoch: bool) -> None:
             print(f"  {marks[number] * 10:>3}% of an epoch: main process {main:.1f} MB, workers {each} MB", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--names", type=int, nargs="+", default=[128_000, 1_280_000])
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--no-epoch", action="store_true", help="measure only the indexing")
-    args = parser.parse_args()
-    for names in args.names:
+def indexing(settings: Settings) -> None:
+    """Indexing ImageNet-sized class folders, and the loader's memory over an epoch."""
+    for names in 128_000, 1_280_000:
         with tempfile.TemporaryDirectory() as folder:
             write_folders(Path(folder), names)
-            print(f"{names:,} names", flush=True)
-            process = multiprocessing.Process(target=measure, args=(Path(folder), args.workers, not args.no_epoch))
+            print(f"  {names:,} names", flush=True)
+            process = multiprocessing.get_context("fork").Process(target=measure, args=(Path(folder),))
             process.start()
             process.join()
         if process.exitcode:
             raise SystemExit(process.exitcode)
-
-
-if __name__ == "__main__":
-    main()

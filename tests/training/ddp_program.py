@@ -93,7 +93,8 @@ def validation_counts_each_sample_once():
     for samples, batch_size in [(1, 2), (5, 1), (5, 2), (5, 3), (7, 2), (6, 3)]:
         values = torch.arange(1.0, samples + 1) ** 2
         (result,) = trainer(**options()).validate(Averaging(), DataLoader(values, batch_size), verbose=False)
-        assert result == pytest.approx({"metric": values.mean(), "mean": values.mean(), "sum": values.sum()})
+        mean, total = values.mean().item(), values.sum().item()
+        assert result == pytest.approx({"metric": mean, "mean": mean, "sum": total}), (samples, batch_size, result)
 
 
 class Paths(SafeTrainMixin, lightning.LightningModule):
