@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     verb_parser = argparse.ArgumentParser(prog=f"safetrain {verb}", description=summary, allow_abbrev=False)
     try:
         return import_module(f".{module}", __package__).main(verb, verb_parser, argv[1:])
+    except SystemExit:  # also a stop that another rank has shown
+        raise
     except InputError as error:
         # A loader worker's error arrives wrapped in its traceback.
         print(f"error: {str(error).rpartition('InputError: ')[2].strip()}", file=sys.stderr)

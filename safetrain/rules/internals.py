@@ -70,6 +70,11 @@ def is_saved_as_input(tensor: Tensor) -> bool:
     return not isinstance(node, BackwardCFunction) and node._sequence_nr() < sequence_number() - 1
 
 
+def alone_in_its_memory(tensor: Tensor) -> bool:
+    """Whether nothing else holds its storage. Unlike `untyped_storage()`, asking does not add a holder."""
+    return _C._has_storage(tensor) and _C._storage_Use_Count(_C._storage_address(tensor)) == 1
+
+
 def is_locked_piece(tensor: Tensor) -> bool:
     """Whether autograd refuses writes to this view because `chunk`, `split` or `unbind` made it."""
     autograd = _C._autograd

@@ -203,7 +203,10 @@ class SavedTensors:
         return composed_pack, composed_unpack
 
     def before_write(self, tensor: Tensor, operator: str) -> Any:
-        if self.updating:
+        # Autograd sums gradients in place only in memory that nobody holds; else the layout, and so the bits, may differ.
+        if self.updating or (
+            internals.in_backward() and not tensor.requires_grad and internals.alone_in_its_memory(tensor)
+        ):
             return None
         if "clamp" in operator:
             self.listener.clamped(tensor)

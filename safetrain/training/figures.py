@@ -24,7 +24,7 @@ def plot_curves(logs: Sequence[Path], target: Path, title: str) -> None:
         with log.open(newline="") as file:
             for row in csv.DictReader(file):
                 for name, value in row.items():
-                    if value and name not in ("step", "epoch"):
+                    if value and name not in ("step", "epoch") and not name.startswith("speed/"):
                         curves.setdefault(name, {})[int(row["step"])] = float(value)
     if not curves:
         return

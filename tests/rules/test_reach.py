@@ -174,3 +174,13 @@ def test_every_differentiable_operator_in_torchs_own_catalogue():
             except Exception as error:
                 failures[operator.full_name] = str(error)[:300]
     assert failures == {} and checked > 600
+
+
+def test_gradients_are_summed_in_the_same_layout():
+    """On a 1 by 1 map both layouts fit one tensor, and its strides pick the kernel."""
+
+    def train():
+        model = torchvision.models.mobilenet_v3_small().to(memory_format=torch.channels_last)
+        return two_steps(model, torch.rand(4, 32, 32, 3).permute(0, 3, 1, 2))
+
+    assert_left_alone(train)
