@@ -24,7 +24,7 @@ from ..errors import InputError, nearest
 
 PACKAGED = Path(str(files("safetrain.configs")))
 PATH_KEYS = re.compile(
-    r"(output_dir|[\w.]+\.(root|class_index|pretrained|\w*_paths?))=(?!null$|['\"]|\$\{)(.*)", re.DOTALL
+    r"(output_dir|[\w.]+\.(root|class_index|pretrained|\w*_paths?))=(?!(?:null|true|false)$|['\"]|\$\{)(.*)", re.DOTALL
 )
 
 OmegaConf.register_new_resolver("if_demo", lambda demo, full, *, _root_: demo if _root_.demo else full, replace=True)

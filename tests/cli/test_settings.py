@@ -29,7 +29,7 @@ CONFIGS = sorted(set(catalogue()[""]) - {"base"})
         ("demo=false", "needs data.root"),
         ("optimizer._target_=apex.optimizers.FusedSGD", "fused=true"),
         ("optimizer._target_=apex.amp.initialize", "trainer.precision=16-mixed"),
-        ("trainer.strategy._target_=apex.parallel.DistributedDataParallel", "trainer.devices=N"),
+        ("trainer.strategy={_target_:apex.parallel.DistributedDataParallel}", "trainer.devices=N"),
         ("trainer.opt_level=O2", "trainer.precision=16-mixed"),
     ],
 )

@@ -46,7 +46,7 @@ def test_the_optimizer_gets_the_published_rate_in_each_epoch(epochs):
         def on_before_optimizer_step(self, trainer, module, optimizer):
             rates.append(optimizer.param_groups[0]["lr"])
 
-    batches = [{"images": torch.ones(2, 2), "labels": torch.arange(2)}] * 2
+    batches = torch.utils.data.DataLoader([{"images": torch.ones(2), "labels": 0}] * 2)
     trainer(max_epochs=epochs, callbacks=[Record()], limit_val_batches=0).fit(task, batches)
     published = [1e-4, *(0.1 * e / 5 for e in range(1, 6))]
     published += [0.05 * (1 + math.cos(math.pi * e / epochs)) for e in range(6, epochs)]
