@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from omegaconf import DictConfig, OmegaConf
 
 from ..errors import InputError
+from ..training.allocator import keep_freed_memory
 from ..training.checkpoint_io import replace_file
 from ..training.checkpoints import RunCheckpoints, load_for_evaluation
 from ..training.guard_callback import attach_guard
@@ -125,6 +126,8 @@ def _fit(trainer: Trainer, task: LightningModule, data: LightningDataModule, out
 
 def _train_or_evaluate(verb: str, config: DictConfig, task: LightningModule, data: Any, resume: str | None) -> int:
     trainer = build_trainer(config, task, data, [], [])
+    if trainer.strategy.root_device.type == "cpu":
+        keep_freed_memory()
     meet(trainer)
     with ExitStack() as held:
         run = on_rank_zero(trainer, lambda: _claim(verb, config, resume, trainer.world_size, held))

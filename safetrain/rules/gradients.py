@@ -79,9 +79,13 @@ class Book:
     """One optimizer's parameters."""
 
     slots: list[Slot] = field(default_factory=list)
+    parameters: list[Tensor] = field(default_factory=list)
     updates: int = 0
     discarded: tuple[Backward, Stack | None] | None = None
     discards_in_a_row: int = 0
+
+    def covers(self, optimizer: Any) -> bool:
+        return len(self.slots) == sum(len(group["params"]) for group in optimizer.param_groups)
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -109,18 +113,25 @@ class Ledger:
         self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self.latest: Backward | None = None
         """The last backward or `autograd.grad`, from which a gradient assigned by hand presumably came."""
+        self.carries_gradients = False
+        """Whether the program has ever edited a gradient by hand, and then let a backward add to it."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """Called before any slot is handed out."""
         self.listening = Patches()
         self._backwards = 0
 
     def book(self, optimizer: Any) -> Book:
+        self.catch_up()
         book = self.books.get(optimizer) or self.books.setdefault(optimizer, Book())
-        if len(book.slots) != sum(len(group["params"]) for group in optimizer.param_groups):
-            book.slots = [self._slots.setdefault(id(item), Slot(item)) for item in parameters_of(optimizer)]
+        if not book.covers(optimizer):
+            book.parameters = parameters_of(optimizer)
+            book.slots = [self._slots.setdefault(id(item), Slot(item)) for item in book.parameters]
             for slot in book.slots:
                 slot.books.add(id(book))
         return book
 
     def slots(self, parameters: Iterable[Tensor] | None = None) -> list[Slot]:
+        self.catch_up()
         if parameters is None:
             books = [self.book(optimizer) for optimizer in list(self.books)]
             return books[0].slots if len(books) == 1 else list({id(s): s for b in books for s in b.slots}.values())
@@ -192,6 +203,7 @@ class Ledger:
             if earlier is not None and earlier.used_by is None:
                 backward.window |= {*earlier.window, earlier.stack}
         for slot in touched:
+            self.carries_gradients |= slot.edited
             if slot.source is not None:
                 slot.accumulated = True
                 slot.spoiled = slot.spoiled or self._fault_in_adding(slot, slot.source, backward)
@@ -271,11 +283,15 @@ class Ledger:
     def after_update(self, optimizer: Any, step: Stack, update: Update | None) -> None:
         """`update` is None for a step that was skipped: its gradients count as used all the same."""
         book = self.book(optimizer)
+        book.updates += self.mark_applied(book.slots, step, update)
+
+    @staticmethod
+    def mark_applied(slots: list[Slot], step: Stack, update: Update | None) -> bool:
         used = False
-        for slot in book.slots:
+        for slot in slots:
             if (gradient := slot.parameter.grad) is not None:
                 used, slot.applied, slot.edited, slot.update = True, step, False, update or slot.update
                 slot.observe(gradient)
             if slot.source is not None:
                 slot.source.used_by = step
-        book.updates += used
+        return used

@@ -1,7 +1,8 @@
 """Every private torch API that the rules use."""
 
+import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 without_torch_function = _C.DisableTorchFunction
+below_autograd = _C._AutoDispatchBelowAutograd
 DATA, GRAD = _C.TensorBase.data, _C.TensorBase.grad
 
 # (owner, attribute) of the one function behind each public call, however the user imported that call.
@@ -28,6 +30,12 @@ CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 FORBID_SAVED_HOOKS = (_C._autograd, "_saved_tensors_hooks_disable")
 ALLOW_SAVED_HOOKS = (_C._autograd, "_saved_tensors_hooks_enable")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def optimizer_kernels() -> list[tuple[Any, str]]:
+    """(owner, attribute) of the function that does the arithmetic of each of torch's optimizers."""
+    names = ("adadelta", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
+    return [(sys.modules[f"torch.optim.{name}"], name) for name in names]
 
 
 def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -52,8 +60,14 @@ def has_plain_memory(tensor: Tensor) -> bool:
 
 
 def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, but the compiler is imported only at the first call."""
-    return torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
+    """`torch.compiler.disable`, but far cheaper to call, and it does not import the compiler."""
+    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
+
+    @never_compiled
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
+
+    return call
 
 
 def never_compiled(function: F) -> F:
@@ -70,9 +84,19 @@ def is_saved_as_input(tensor: Tensor) -> bool:
     return not isinstance(node, BackwardCFunction) and node._sequence_nr() < sequence_number() - 1
 
 
-def alone_in_its_memory(tensor: Tensor) -> bool:
+def _is_alone(tensor: Tensor) -> bool:
     """Whether nothing else holds its storage. Unlike `untyped_storage()`, asking does not add a holder."""
     return _C._has_storage(tensor) and _C._storage_Use_Count(_C._storage_address(tensor)) == 1
+
+
+def _storage_objects_count() -> bool:
+    probe = torch.empty(1, device="cpu")
+    probe.untyped_storage().mark = True  # type: ignore[attr-defined]
+    return not _is_alone(probe)
+
+
+has_untouched_memory: Callable[[Tensor], bool] = _is_alone if _storage_objects_count() else lambda tensor: False
+"""True only if no other tensor shares the memory, and no Python object stands for its storage."""
 
 
 def is_locked_piece(tensor: Tensor) -> bool:
@@ -197,20 +221,28 @@ def current_kernel(name: str, key: str) -> Callable[..., Any]:
     return _C._dispatch_get_computed_kernel_for_dispatch_key(name, getattr(_C.DispatchKey, key)).call_boxed
 
 
-def call_with_numbers(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run autograd's own kernel where a Python number stands for a tensor, which `current_kernel` refuses."""
+def kernel_for_numbers(operator: Operator) -> Callable[..., Any]:
+    """Autograd's own kernel, for where a Python number stands for a tensor, which `current_kernel` refuses."""
     name, overload = _split_name(operator)
-    if not takes_numbers(operator):
-        dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-        args = tuple(
-            torch.tensor(value, dtype=dtypes[type(value)])
-            if position in operator.tensors and type(value) in dtypes
-            else value
-            for position, value in enumerate(args)
-        )
-    with without_torch_function():
-        # Our kernels stand under each backend's key, so the alias key still leads to autograd's own.
-        return getattr(getattr(torch.ops.aten, name), overload)._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)
+    converts = not takes_numbers(operator)
+    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    found: list[Callable[..., Any]] = []
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if converts:
+            args = tuple(
+                torch.tensor(value, dtype=dtypes[type(value)])
+                if position in operator.tensors and type(value) in dtypes
+                else value
+                for position, value in enumerate(args)
+            )
+        if not found:
+            # Our kernels stand under each backend's key, so the alias key still leads to autograd's own.
+            found.append(partial(getattr(getattr(torch.ops.aten, name), overload)._op_dk, _C.DispatchKey.Autograd))
+        with without_torch_function():
+            return found[0](*args, **kwargs)
+
+    return call
 
 
 def unregister(library: torch.library.Library) -> None:

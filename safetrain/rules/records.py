@@ -1,5 +1,6 @@
 """What is known about one tensor that autograd saved."""
 
+import ctypes
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from . import internals
 from .sites import Frame, Stack
 
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -21,8 +24,20 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def _is_block(tensor: Tensor) -> bool:
+    """Whether its values are exactly one stretch of the CPU's memory."""
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_complex() or tensor.is_neg():
+        return False
+    dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return dense and tensor.untyped_storage().nbytes() >= tensor.nbytes > 0
+
+
 def same_values(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and first.dtype == second.dtype and torch.equal(_bits(first), _bits(second))
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if _is_block(first) and _is_block(second) and first.stride() == second.stride():
+        return not _memcmp(first.data_ptr(), second.data_ptr(), first.nbytes)  # several times as fast as `torch.equal`
+    return torch.equal(_bits(first), _bits(second))
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -32,7 +47,10 @@ def checksum(tensor: Tensor) -> Tensor:
 
 def faithful_copy(tensor: Tensor) -> Tensor:
     """A copy with the same strides where that is cheap, since the layout picks the kernel and so the rounding."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_contiguous():
+        return tensor.clone()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     if 0 < extent < tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):  # expanded
         return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

@@ -10,7 +10,7 @@ from torch import distributed, nn
 from ..findings.finding import Finding
 from . import gradient_findings as wording
 from . import internals
-from .gradients import Ledger, Slot
+from .gradients import Backward, Ledger, Slot
 from .records import checksum
 from .sites import Stack
 
@@ -27,7 +27,12 @@ class Replicas:
         self.wrappers.add(wrapper)
 
     def collectives(self) -> int:
+        if not self.wrappers:
+            return 0
         return sum(internals.collectives_so_far(wrapper.process_group) for wrapper in self.wrappers)
+
+    def averaged(self, backward: Backward | None) -> bool:
+        return not self.wrappers or (backward is not None and backward.averaged and all(map(_finished, self.wrappers)))
 
     def fault_in_step(self, slots: list[Slot], step: Stack) -> Finding | None:
         for wrapper in self.wrappers:

@@ -90,16 +90,16 @@ class SavedTensors:
 
     def _record(self, tensor: Tensor) -> tuple[Record, Watchers | None]:
         record = Record()
-        record.version, record.frame = tensor._version, innermost()
-        record.backwards, record.generation = self.backwards, self._generation
+        record.version, record.backwards, record.generation = tensor._version, self.backwards, self._generation
         if self.auditing:
             record.stack = capture(with_modules=True)
+        record.frame = innermost()
         watchers = watchers_of(tensor, create=True)
         if watchers is None:
             return record, None
         if watchers.weight:
             watchers.trained = tensor.requires_grad
-        if tensor.grad_fn is None or (self.auditing and internals.is_saved_as_input(tensor)):
+        if tensor.is_leaf or (self.auditing and internals.is_saved_as_input(tensor)):
             record.original = tensor
         if len(watchers) % 32 == 31:  # a frozen weight is saved for ever and never written
             watchers[:] = map(ref, watchers.live())
@@ -203,10 +203,7 @@ class SavedTensors:
         return composed_pack, composed_unpack
 
     def before_write(self, tensor: Tensor, operator: str) -> Any:
-        # Autograd sums gradients in place only in memory that nobody holds; else the layout, and so the bits, may differ.
-        if self.updating or (
-            internals.in_backward() and not tensor.requires_grad and internals.alone_in_its_memory(tensor)
-        ):
+        if self.updating:
             return None
         if "clamp" in operator:
             self.listener.clamped(tensor)

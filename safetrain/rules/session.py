@@ -4,7 +4,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -24,6 +23,7 @@ from .internals import EngineCall, outside_compile
 from .patches import Patches
 from .records import Record, Update, Write
 from .replicas import Replicas
+from .routine import Routine
 from .saved import SavedTensors
 from .scaler import ScalerRules
 from .sites import Stack, capture
@@ -64,6 +64,7 @@ class Session:
         self.ignore, self.stops, self.on_finding, self.root = frozenset(ignore), stops, on_finding, root
         self.report = Report()
         self.ledger = Ledger()
+        self.routine = Routine(self.ledger)
         self.scaler = ScalerRules(self.ledger, self.raise_finding)
         self.scaler.root = root
         self.replicas = Replicas(self.ledger)
@@ -72,6 +73,8 @@ class Session:
         self.steps = StepHooks(self.before_update, self.after_update)
         self.audits = AuditSchedule()
         self.needs_repair = self.reentrant = self.retains_graphs = self.audits_every_step = False
+        self.savers: set[type] = set()
+        """The kinds of module in which an overwritten tensor was saved; `object` stands for anywhere."""
         self.always_watches = False
         self.rehearses = False
         """If so, its owner decides what becomes of its findings, and observers hear nothing of it."""
@@ -123,19 +126,33 @@ class Session:
         wrap(Optimizer, "zero_grad", self._zero_grad)
         wrap(nn.Module, "zero_grad", self._zero_grad)
         wrap(nn.parallel.DistributedDataParallel, "__init__", self.replicas.construct)
-        wrap(*internals.CLIP_BY_NORM, self.scaler.clip)
+        wrap(*internals.CLIP_BY_NORM, self._clip)
         wrap(nn.utils, "clip_grad_value_", self._clip_by_value)
         for name in ("scale", "get_scale", "step", "update"):
             wrap(torch.amp.GradScaler, name, getattr(self.scaler, name))
         wrap(torch.amp.GradScaler, "unscale_", self.scaler.unscale)
         self._patches.callback(self.ledger.listening.close)
         self.steps.install(self._patches)
+        for owner, name in internals.optimizer_kernels():
+            self._patches.wrap(owner, name, self._update_weights)
         self.watch.install(self._patches)
 
     def _clip_by_value(
         self, original: Callable[..., Any], parameters: Any, clip_value: float, *args: Any, **kwargs: Any
     ) -> Any:
-        return self.scaler.clip(original, parameters, clip_value, *args, **kwargs)
+        return self._clip(original, parameters, clip_value, *args, **kwargs)
+
+    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.routine.awaits_step and not self.scaler.in_use:
+            return original(*args, **kwargs)
+        return self.scaler.clip(original, *args, **kwargs)
+
+    def _update_weights(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """`before_update` has accounted for these writes, so they may pass under the kernels that watch."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not self.saved.updating:
+            return original(*args, **kwargs)
+        with internals.below_autograd():
+            return original(*args, **kwargs)
 
     def audit(self, on: bool) -> None:
         allowance = DIAGNOSIS_COPY_ALLOWANCE if self.audits_every_step else TRAINING_COPY_ALLOWANCE
@@ -160,6 +177,8 @@ class Session:
 
     def overwritten(self, record: Record, current: Tensor, *, visible: bool) -> None:
         self.needs_repair = True
+        if record.stack is not None:
+            self.savers.add(type(record.stack.modules[0]) if record.stack.modules else object)
         write = record.write
         cause = (record.frame, write and write.stack.frames[:1], write and tuple(map(id, write.stack.modules[:1])))
         if record.copy is not None and cause in self._causes_seen:
@@ -181,6 +200,7 @@ class Session:
 
     def piece_written(self, piece: Tensor, write: Write) -> None:
         self.needs_repair = True
+        self.savers.add(object)
         if (cause := write.stack.frames[:1]) not in self._causes_seen:
             self._causes_seen.add(cause)
             self.raise_finding(overwrites.piece_written(piece, write, self.root))
@@ -205,11 +225,23 @@ class Session:
         self.ledger.book(optimizer)
 
     def _zero_grad(self, original: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
+        in_routine = self.routine.is_on and not self.routine.awaits_step
+        if in_routine:
+            original(owner, *args, **kwargs)
+            if self._may_skip_the_ledger and self.routine.begin_if_clear():
+                return
         slots = self.ledger.slots(owner.parameters()) if isinstance(owner, nn.Module) else self.ledger.book(owner).slots
         here = capture()
-        self.ledger.before_clear(slots, here)
-        original(owner, *args, **kwargs)
+        if not in_routine:
+            self.ledger.before_clear(slots, here)
+            original(owner, *args, **kwargs)
         self.ledger.after_clear(slots, here)
+        if self._may_skip_the_ledger and len(slots) == len(self.ledger.slots()):
+            self.routine.begin_if_clear()
+
+    @property
+    def _may_skip_the_ledger(self) -> bool:
+        return not (self.saved.auditing or self.scaler.in_use)
 
     def stale_nodes(self, roots: Sequence[Any]) -> list[tuple[Any, Update, Tensor]]:
         if self._newest_update is None or self.watch.other_threads_build_graphs:
@@ -240,41 +272,59 @@ class Session:
         self._backward = capture()
         self.retains_graphs |= retain and not create
         backward = Backward(self._backward, kwargs["accumulate_grad"], self.scaler.is_scaled(roots, seeds))
-        slots = self.ledger.slots() if backward.accumulates else []
-        self.ledger.refresh(slots, before_backward=True)
+        if backward.accumulates and not (self._may_skip_the_ledger and self.routine.takes_backward()):
+            self.ledger.refresh(self.ledger.slots(), before_backward=True)
+            if self._has_no_optimizer:
+                by_hand.before_backward(order.leaves(roots), backward.stack)
         self.ledger.latest = backward
-        if backward.accumulates and self._has_no_optimizer:
-            by_hand.before_backward(order.leaves(roots), backward.stack)
         known = order.walk(roots) if create and not getattr(roots[0], "is_cpu", True) else None
         collectives = self.replicas.collectives()
-        with ExitStack() as hooks:
-            hooks.callback(self._report_overwrites)
-            if self.may_hold_old_graph or self.saved.older_graph_is_alive():
-                for node, update, parameter in self.stale_nodes(roots):
-                    alarm = partial(self._run_stale_node, update, order.forward_of(node), parameter)
-                    hooks.callback(node.register_prehook(alarm).remove)
+        alarms = []
+        if self.may_hold_old_graph or self.saved.older_graph_is_alive():
+            for node, update, parameter in self.stale_nodes(roots):
+                alarms.append(
+                    node.register_prehook(partial(self._run_stale_node, update, order.forward_of(node), parameter))
+                )
+        try:
             result = self.run_engine(run)
+        except BaseException:
+            self.routine.leave()
+            raise
+        finally:
+            for alarm in alarms:
+                alarm.remove()
+            if self._overwrites:
+                self._report_overwrites()
         if known is not None:
-            order.date_new_nodes(result or [slot.parameter.grad for slot in slots], known)
+            order.date_new_nodes(result or [slot.parameter.grad for slot in self.ledger.slots()], known)
         if backward.accumulates:
             backward.averaged = self.replicas.collectives() != collectives
-            self.ledger.after_backward(slots, backward)
-            self._has_no_optimizer = not backward.reach
-            if self._has_no_optimizer:
-                by_hand.after_backward(order.leaves(roots))
+            self._note_gradients(backward, roots)
         self.saved.backwards += 1
         self.after_backward()
         for observer in () if self.rehearses else self.observers:
             observer.on_backward(roots)
         return result
 
+    def _note_gradients(self, backward: Backward, roots: Sequence[Any]) -> None:
+        if self.routine.is_on:
+            self.routine.backward = backward
+            return
+        self.ledger.after_backward(self.ledger.slots(), backward)
+        self._has_no_optimizer = not backward.reach
+        if self._has_no_optimizer:
+            by_hand.after_backward(order.leaves(roots))
+
     def _run_stale_node(self, update: Update, forward: Stack | None, parameter: Tensor, gradients: Any) -> None:
         self.stepped_early(update, forward, parameter)
 
     def before_update(self, optimizer: Optimizer) -> None:
         here = capture()
-        slots = self.ledger.book(optimizer).slots
-        if not internals.in_backward():  # a step from a gradient hook sees only part of its backward
+        if self.routine.takes_step(optimizer) and self.replicas.averaged(self.routine.backward):
+            slots = self.ledger.books[optimizer].slots
+        elif (
+            slots := self.ledger.book(optimizer).slots
+        ) and not internals.in_backward():  # a step from a gradient hook sees only part of its backward
             finding = (
                 self.ledger.fault_in_step(optimizer, here, self.root)
                 or self.scaler.fault_in_step(optimizer, here)
@@ -291,12 +341,15 @@ class Session:
     def after_update(self, optimizer: Optimizer) -> None:
         update: Any = self._update
         self.saved.updating, self._newest_update = False, update
-        self.ledger.after_update(optimizer, update.stack, update)
+        if self.routine.awaits_step:
+            stepped = self.routine.after_update(optimizer, update)
+        else:
+            self.ledger.after_update(optimizer, update.stack, update)
+            stepped = [slot.parameter for slot in self.ledger.book(optimizer).slots if slot.update is update]
         # A cast that autocast has cached outlives the step too, with no saved tensor to show it.
         self.may_hold_old_graph |= not self.watch.on or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled()
         if not self.watch.on and update.happened:
             # Fused kernels and `.data` leave the version alone; with it raised, autograd's own check holds.
-            stepped = [slot.parameter for slot in self.ledger.book(optimizer).slots if slot.update is update]
             torch.autograd.graph.increment_version(stepped)
         for observer in () if self.rehearses else self.observers:
             observer.on_step(optimizer)

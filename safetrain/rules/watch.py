@@ -21,7 +21,7 @@ from .writes import interceptor
 class Watch:
     def __init__(self, saved: SavedTensors) -> None:
         self.saved = saved
-        self.on = False
+        self.on = self.is_installed = False
         self.foreign_hooks_seen = False
         """Autograd checks no versions under anyone's hooks, so writes stay intercepted from then on."""
         self.other_threads_build_graphs = False
@@ -35,6 +35,7 @@ class Watch:
         patches.wrap(*internals.ALLOW_SAVED_HOOKS, self._step_back)
         let_faults_run_eagerly(patches)
         patches.wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
+        patches.set(self, "is_installed", True)
         patches.callback(self._stop_intercepting)
         patches.callback(self.switch, False)
 

@@ -28,26 +28,31 @@ class WriteListener(Protocol):
 
 def _write_kernel(operator: Operator, key: str, owner: "WriteInterceptor") -> Callable[..., Any]:
     name, written, tensors = operator
-    original = internals.current_kernel(name, key)
+    original, with_numbers = internals.current_kernel(name, key), internals.kernel_for_numbers(operator)
+    untouched = internals.has_untouched_memory
+    writes_itself = written == (0,) and "clamp" not in name and not name.startswith("aten::_")
+
+    def announce(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        token = None
+        for place in written:
+            target = args[place] if type(place) is int and place < len(args) else kwargs.get(place)  # type: ignore[arg-type]
+            for item in target if type(target) is list else () if target is None else (target,):
+                token = owner.listener.before_write(item, name) or token
+        return token
 
     @never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        listener, token = owner.listener, None
-        for place in written:
-            target = args[place] if type(place) is int and place < len(args) else kwargs.get(place)  # type: ignore[arg-type]
-            if type(target) is list:
-                for item in target:
-                    token = listener.before_write(item, name) or token
-            elif target is not None:
-                token = listener.before_write(target, name) or token
+        # Nothing has saved such a tensor. Not asking for its storage also lets autograd go on summing gradients in it.
+        unsaved, has_number = writes_itself and untouched(args[0]), False
+        for position in tensors:
+            unsaved &= args[position] is not args[0]
+            has_number |= not isinstance(args[position], Tensor)
+        token = None if unsaved else announce(args, kwargs)
         try:
-            for position in tensors:
-                if not isinstance(args[position], Tensor):
-                    return internals.call_with_numbers(operator, args, kwargs)
-            return original(keys, *args, **kwargs)
+            return with_numbers(*args, **kwargs) if has_number else original(keys, *args, **kwargs)
         finally:
             if token is not None:
-                listener.after_write(token)
+                owner.listener.after_write(token)
 
     return kernel
 

@@ -109,4 +109,5 @@ def run_preflight(
         findings += inner.report.findings
         session.report.notes += inner.report.notes
         session.needs_repair |= inner.needs_repair
+        session.savers |= inner.savers
     return findings

@@ -44,6 +44,8 @@ class Replay:
             session.stepped_early(update, order.forward_of(node), parameter)
         if communicated:
             self._stop(session, [], error, "its forward talks to other ranks")
+        # Where one fault was new, more may be; and the next step might not bear replaying.
+        session.savers |= {object} if session.needs_repair else set()
         session.needs_repair = True
         slots = session.ledger.slots()
         finished = {id(slot.parameter) for slot in session.ledger.touched(slots)}
@@ -57,6 +59,7 @@ class Replay:
                 inner.run_engine = lambda call: call()
                 self._backward(repeat, [leaf for leaf in leaves if id(leaf) not in finished], leaves, obstacle)
         findings = inner.report.findings
+        session.savers |= inner.savers
         if obstacle or not inner.needs_repair:
             self._stop(session, findings, error, obstacle or "the fault did not show again")
         session.raise_findings(findings)

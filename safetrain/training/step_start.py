@@ -9,13 +9,20 @@ from ..rules.doors import clone_batch
 from ..rules.health import is_finite
 from ..rules.snapshot import Generators
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 
 class BufferBackup:
     """Small buffers are joined, since one copy of them all costs less than one copy of each."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._tables = [child._buffers for child in module.modules() if child._buffers]
-        self._identities: list[int] = []
+        # A stock BatchNorm keeps its tensors, and its count of batches affects no output.
+        norms = [child for child in module.modules() if type(child) in _BATCH_NORMS]
+        self._statistics = [tensor for norm in norms for tensor in (norm.running_mean, norm.running_var)]
+        self._tables = [
+            child._buffers for child in module.modules() if child._buffers and type(child) not in _BATCH_NORMS
+        ]
+        self._identities: list[int] | None = None
         self._groups: list[list[Tensor]] = []
         self._joined: list[Tensor] = []
         self._large: list[Tensor] = []
@@ -42,7 +49,7 @@ class BufferBackup:
     def take(self) -> None:
         buffers = [buffer for table in self._tables for buffer in table.values()]
         if (identities := list(map(id, buffers))) != self._identities:
-            self._regroup(buffers)
+            self._regroup([*buffers, *self._statistics])
             self._identities = identities
         with torch.no_grad():
             self._joined = [(torch.cat if group[0].dim() else torch.stack)(group) for group in self._groups]

@@ -1,7 +1,6 @@
 """The guard around each training iteration. A correct step runs with no hook on any operator, audits aside."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from lightning import Trainer
@@ -11,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..rules import health, internals, overwrites
 from ..rules.internals import EngineCall
 from ..rules.patches import Patches
+from ..rules.savers import SaverWatch
 from ..rules.session import Session
 from .manual import ManualUpdates
 from .preflight import Inspection, run_preflight
@@ -33,6 +33,7 @@ class GuardedSteps:
         self._communicates = False
         self._calls = self._collectives = 0
         self._in_step = False
+        self._savers: SaverWatch | None = None
 
     def install(self, patches: Patches) -> None:
         trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
@@ -69,12 +70,18 @@ class GuardedSteps:
         session.audits.start_step()
         audit = session.audits.due or self.inspection is not None or session.audits_every_step
         # A step that could not be replayed after a fault is watched beforehand.
-        watched = audit or session.needs_repair or session.reentrant or self._communicates
+        savers = self._savers_to_watch() if session.needs_repair else None
+        watched = audit or session.reentrant or self._communicates or (session.needs_repair and savers is None)
         session.audit(audit)
-        session.watch.switch(True) if watched else session.watch.rest()
+        if watched:
+            session.watch.switch(True)
+        elif savers is None:
+            session.watch.rest()
         session.may_hold_old_graph = session.retains_graphs
         try:
-            with ExitStack() as stack:
+            with Patches() as stack:
+                if savers is not None and not watched:
+                    savers.install(stack)
                 if self.inspection is not None or any(updates.skips_in_a_row.values()):
                     updates.first_non_finite = stack.enter_context(health.FirstNonFinite(self.module))
                 output = run(*args)
@@ -85,9 +92,18 @@ class GuardedSteps:
         if self.inspection is not None and self.inspection.backwards:
             self._conclude_inspection()
         if audit:  # the module may have gained layers or buffers
-            self._start = StepStart(self.module, self.module.device)
+            self._start, self._savers = StepStart(self.module, self.module.device), None
         session.audits.end_step()
         return output
+
+    def _savers_to_watch(self) -> SaverWatch | None:
+        """None if the repair takes a watch over the whole step."""
+        session = self.session
+        if session.watch.foreign_hooks_seen or session.saved.suspects:
+            return None
+        if self._savers is None or self._savers.kinds != session.savers:
+            self._savers = SaverWatch(session.watch, self.module, set(session.savers))
+        return self._savers if self._savers.is_complete else None
 
     def _training_step(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.trainer.training:

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -22,10 +23,11 @@ from torchvision import transforms
 from safetrain.cli.compose import compose
 from safetrain.cli.main import main
 from safetrain.cli.schema import build
+from safetrain.training.allocator import keep_freed_memory
 
 from . import culane, htc
 from .guards import quiet_trainer
-from .timing import Settings, Tick, race, repeat, show
+from .timing import Contender, Settings, Tick, race, repeat, show
 
 # Each recipe's baseline module, and what its full size needs on generated data.
 RECIPES = {
@@ -103,20 +105,31 @@ def _train(network: torch.nn.Module, loader: Any, tuned: bool, tick: Tick) -> No
         tick()
 
 
+def _keeping_memory(contender: Contender, tick: Tick) -> None:
+    keep_freed_memory()
+    contender(tick)
+
+
 def imagenet(settings: Settings) -> None:
     """edgeai_mbv3lite from JPEG files to updated weights, against the reported loop, or on a GPU timm's."""
     on_gpu = settings.device == "cuda"
     root, workers = Path(tempfile.mkdtemp()), ((os.cpu_count() or 2) - 1) * on_gpu
     write_photographs(root, 200_000 if on_gpu else 4096)
-    for batch_size in (512,) if on_gpu else (8, 32, 128):
+    for batch_size in (512,) if on_gpu else (8, 64):
         overrides = [f"data.root={root}", f"data.batch_size={batch_size}", f"data.num_workers={workers}"]
         overrides += [f"trainer.accelerator={settings.device}", *["trainer.precision=bf16-mixed"] * on_gpu]
+        baseline = partial(timm_loop if on_gpu else reported_loop, root, batch_size, workers)
         contenders = {
-            "baseline": partial(timm_loop if on_gpu else reported_loop, root, batch_size, workers),
+            "baseline": baseline,
+            **({} if on_gpu else {"baseline, with our allocator setting": partial(_keeping_memory, baseline)}),
             "safetrain fit": partial(fit, "edgeai_mbv3lite", overrides),
         }
         # A long turn, or the batches that workers load during the other's turn would come for free.
-        show(f"batches of {batch_size}", race(contenders, settings, 2, turn=max(1, 10 * workers)), speed_up=True)
+        show(
+            f"batches of {batch_size}",
+            race(contenders, replace(settings, keeps_memory=False), 1, turn=max(1, 10 * workers)),
+            speed_up=True,
+        )
 
 
 def _components(name: str, overrides: list[str]) -> tuple[Any, Any]:
@@ -159,7 +172,11 @@ def others(settings: Settings) -> None:
             "safetrain fit": partial(fit, name, overrides),
         }
         warm_up = 15 if name == "cream_supernet" else 2  # until its board is full
-        show(name + " (demo)" * (not settings.full_size), race(contenders, settings, warm_up), speed_up=True)
+        show(
+            name + " (demo)" * (not settings.full_size),
+            race(contenders, replace(settings, keeps_memory=False), warm_up),
+            speed_up=True,
+        )
 
 
 def metrics(settings: Settings) -> None:

@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from safetrain.training.allocator import keep_freed_memory
+
 Tick = Callable[[], None]
 Contender = Callable[[Tick], object]
 """It works for ever, and calls the tick after each unit of work."""
@@ -28,6 +30,8 @@ class Settings:
     seconds: float
     """Of timed work, for each contender of a race."""
     full_size: bool
+    keeps_memory: bool = True
+    """For all contenders: how often glibc gives memory back varies between processes by more than a guard costs."""
 
 
 @dataclass
@@ -50,9 +54,13 @@ def peak_mib(device: str) -> float:
 
 def _serve(contender: Contender, pipe: Connection, settings: Settings) -> None:
     os.setpgid(0, 0)  # its loader workers and ranks end with it
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    errors = os.fdopen(os.dup(2), "w", buffering=1)
+    for stream in 1, 2:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
+    if settings.keeps_memory:
+        keep_freed_memory()
     units_left, started = 1, time.perf_counter()
 
     def tick() -> None:
@@ -68,7 +76,7 @@ def _serve(contender: Contender, pipe: Connection, settings: Settings) -> None:
     try:
         contender(tick)
     except BaseException:
-        traceback.print_exc()
+        traceback.print_exc(file=errors)
     pipe.send(None)
 
 
@@ -128,4 +136,4 @@ def show(title: str, results: Mapping[str, Result], speed_up: bool = False) -> N
     for name, result in results.items():
         compared = f"speed {ratio(baseline, result)}" if speed_up else f"time {ratio(result, baseline)}"
         figures = f"{1000 * result.mean:10.2f} ms {result.peak_mib:8,.0f} MiB"
-        print(f"    {name:<34}{figures}   {compared * (result is not baseline)}", flush=True)
+        print(f"    {name:<38}{figures}   {compared * (result is not baseline)}", flush=True)

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import safetrain
+from safetrain.rules.doors import start_watching
+from safetrain.rules.routine import Routine
+from safetrain.rules.session import Session
 
 
 def loss_of(weights, x, reach):
@@ -132,3 +135,31 @@ def test_each_run_matches_the_reference_or_is_stopped(fused, scaled):
                 torch.testing.assert_close(weights, expected, msg=f"seed {seed}: {program}")
                 matched += 1
     assert stopped > 15 and matched > 15
+
+
+def outcome(program, fused):
+    try:
+        with Session() as session:
+            start_watching(session)
+            return execute(program, 1, fused, scaled=False)
+    except safetrain.SafeTrainError as stop:
+        return stop.findings[0].code
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_shortcut_for_the_usual_order_changes_no_outcome(fused, no_audits, monkeypatch):
+    def step(name):
+        return [("forward", name, [0]), ("clear", 0), ("backward", name), ("clip", 0), ("step", 0)]
+
+    opening = [operation for name in range(100, 104) for operation in step(name)]
+    late = [operation for name in range(4) for operation in step(name)]
+    programs = [opening + disturbed(random.Random(seed), late) for seed in range(60)]
+    taken, after_update = [], Routine.after_update
+    monkeypatch.setattr(Routine, "after_update", lambda *args: taken.append(True) or after_update(*args))
+    quick = [outcome(program, fused) for program in programs]
+    monkeypatch.setattr(Routine, "begin_if_clear", lambda self: False)
+    assert list(map(str, quick)) == [str(outcome(program, fused)) for program in programs]
+    assert len(taken) > len(programs) and {"ST201", "ST301"} <= {item for item in quick if isinstance(item, str)}
+    for program, weights in zip(programs, quick):
+        if not isinstance(weights, str):
+            torch.testing.assert_close(weights, reference(program, 1))

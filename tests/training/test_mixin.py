@@ -197,3 +197,17 @@ def test_the_function_leaves_no_trace():
         torch.equal(x, batch[0]) and torch.equal(rng, torch.get_rng_state()) and (module.calls, module.seen) == (0, [])
     )
     assert module.head.weight.grad is gradient and gradient.eq(1).all() and module.head.bias.grad is None
+
+
+def test_a_repair_that_watches_one_kind_of_layer_still_meets_a_new_fault(no_audits):
+    class TwoFaults(WithDummy):
+        def __init__(self, faulty):
+            super().__init__(lambda _, batch_idx: faulty and batch_idx >= 7)
+            self.body[2], self.body[3] = nn.Tanh(), nn.Dropout(0.3, inplace=faulty)
+
+        def on_train_batch_end(self, *_):
+            assert not self.body[2]._forward_hooks
+
+    repaired = fit(guarded(TwoFaults), True)
+    assert_same_state(fit(TwoFaults, False), repaired)
+    assert [finding.repaired for finding in repaired.safetrain_report.findings] == [True, True]

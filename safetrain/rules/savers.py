@@ -1,0 +1,34 @@
+"""Watching only inside the kinds of module whose saved tensors are known to be overwritten."""
+
+from typing import Any
+
+from torch import nn
+
+from .internals import outside_compile
+from .patches import Patches
+from .watch import Watch
+
+
+class SaverWatch:
+    """Outside those modules autograd checks versions itself, so a fault that is new is still an error."""
+
+    def __init__(self, watch: Watch, root: nn.Module, kinds: set[type]) -> None:
+        self._watch, self.kinds, self._depth = watch, kinds, 0
+        self._modules = [module for module in root.modules() if type(module) in kinds]
+        self.is_complete = bool(kinds) and {type(module) for module in self._modules} == kinds
+        self._enter, self._exit = outside_compile(self._count_in), outside_compile(self._count_out)
+
+    def install(self, patches: Patches) -> None:
+        """For one step only, since a module with these hooks can be neither copied nor pickled."""
+        for module in self._modules:
+            patches.callback(module.register_forward_pre_hook(self._enter, prepend=True).remove)
+            patches.callback(module.register_forward_hook(self._exit, always_call=True).remove)
+
+    def _count_in(self, *_: Any) -> None:
+        self._depth += 1
+        self._watch.switch(self._watch.is_installed)  # not during a replay, which has a session of its own
+
+    def _count_out(self, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._watch.switch(False)

@@ -1,0 +1,14 @@
+"""Keeping freed memory for the next step, as a GPU's allocator does."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large block back to the system, so each CPU step pays a page fault for each page it uses."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
