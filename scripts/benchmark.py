@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import tempfile
+from dataclasses import replace
 
 import torch
 from benchmarks import commands, guards, indexing, recipes
@@ -40,6 +41,7 @@ def main() -> None:
     if unknown := set(args.rows) - rows.keys():
         parser.error(f"no row {unknown.pop()}")
     settings = Settings(args.device, args.threads, args.seconds, args.full_size or args.device == "cuda")
+    settings = replace(settings, pins=args.device == "cpu")
     print(hardware(settings))
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # contenders are killed, and so clean nothing up
         for name in args.rows or rows:

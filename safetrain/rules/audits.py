@@ -1,4 +1,4 @@
-"""When to audit: at the start, and then as often as the budget allows."""
+"""When to audit: at the start, and then as often as the budget allows. The clock is the process's own CPU time."""
 
 import time
 
@@ -15,14 +15,14 @@ class AuditSchedule:
         self.has_gaps = False
         self._audits = 0
         self._spent = self._next = 0.0
-        self._started = time.perf_counter()
+        self._started = time.process_time()
         self._durations: list[float] = []
 
     def start_step(self) -> None:
-        self._started = time.perf_counter()
+        self._started = time.process_time()
 
     def end_step(self) -> None:
-        now = time.perf_counter()
+        now = time.process_time()
         self.has_gaps |= not self.due
         if self.due:
             # The shorter of two, so that one step that compiled or validated does not put audits off for days.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .internals import OVERWRITE_ERROR
 from .patches import Patches
 
 
@@ -16,7 +17,7 @@ def _compile_or_skip(original: Callable[..., Any], graph: Any, *args: Any, **kwa
     try:
         return original(graph, *args, **kwargs)
     except torch._dynamo.exc.BackendCompilerFailed as error:
-        if "modified by an inplace operation" not in str(error):
+        if OVERWRITE_ERROR not in str(error):
             raise
         raise torch._dynamo.exc.SkipFrame("it overwrites a tensor that its backward needs") from None
 

@@ -35,6 +35,10 @@ def is_finite(tensor: Tensor) -> bool:
     return bool((tensor._values() if tensor.is_sparse else tensor).isfinite().all())
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.element_size() > 1 and tensor.numel() > 0
+
+
 class FirstNonFinite:
     """While entered, notes the first module whose output is not finite."""
 
@@ -54,7 +58,7 @@ class FirstNonFinite:
         if self.site is None and not internals.is_tracing():
             tensors = [item for item in tree_leaves(output) if isinstance(item, Tensor) and item.is_floating_point()]
             # Minus infinity is how attention masks and log-probabilities say "never".
-            if any(bool((item.isnan() | item.isposinf()).any()) for item in tensors if item.layout == torch.strided):
+            if any(not item.detach().max().item() < math.inf for item in tensors if _is_dense(item)):
                 self.site = locate(capture(with_modules=True), self.root)
 
     def cause(self) -> str | None:

@@ -29,6 +29,7 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 FORBID_SAVED_HOOKS = (_C._autograd, "_saved_tensors_hooks_disable")
 ALLOW_SAVED_HOOKS = (_C._autograd, "_saved_tensors_hooks_enable")
+OVERWRITE_ERROR = "needed for gradient computation has been modified by an inplace operation"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

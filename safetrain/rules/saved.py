@@ -163,7 +163,7 @@ class SavedTensors:
         if record.update is not None and record.update.happened:
             self.listener.stepped_early(record.update, stack_of(record))
             if record.copy is None and visible:  # the finding is ignored, but autograd would not let this pass
-                raise RuntimeError("a weight needed for gradient computation has been modified by an inplace operation")
+                raise RuntimeError(f"a weight {internals.OVERWRITE_ERROR}")
             return current if record.copy is None else record.copy
         if not visible:
             if record.copy is not None:

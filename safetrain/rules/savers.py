@@ -1,4 +1,4 @@
-"""Watching only inside the kinds of module whose saved tensors are known to be overwritten."""
+"""Watching only the modules whose saved tensors are known to be overwritten."""
 
 from typing import Any
 
@@ -12,10 +12,12 @@ from .watch import Watch
 class SaverWatch:
     """Outside those modules autograd checks versions itself, so a fault that is new is still an error."""
 
-    def __init__(self, watch: Watch, root: nn.Module, kinds: set[type]) -> None:
-        self._watch, self.kinds, self._depth = watch, kinds, 0
-        self._modules = [module for module in root.modules() if type(module) in kinds]
-        self.is_complete = bool(kinds) and {type(module) for module in self._modules} == kinds
+    def __init__(self, watch: Watch, root: nn.Module, savers: frozenset[nn.Module | None]) -> None:
+        self._watch, self.savers, self._depth = watch, savers, 0
+        # A faulty line in a class of the user's is faulty in each instance, also in those that have not run yet.
+        kinds = {type(saver) for saver in savers if not type(saver).__module__.startswith("torch.nn.")}
+        self._modules = [module for module in root.modules() if module in savers or type(module) in kinds]
+        self.is_complete = bool(savers) and savers <= set(self._modules)
         self._enter, self._exit = outside_compile(self._count_in), outside_compile(self._count_out)
 
     def install(self, patches: Patches) -> None:

@@ -73,8 +73,10 @@ class Session:
         self.steps = StepHooks(self.before_update, self.after_update)
         self.audits = AuditSchedule()
         self.needs_repair = self.reentrant = self.retains_graphs = self.audits_every_step = False
-        self.savers: set[type] = set()
-        """The kinds of module in which an overwritten tensor was saved; `object` stands for anywhere."""
+        self.savers: set[nn.Module | None] = set()
+        """The modules in which an overwritten tensor was saved; None stands for anywhere."""
+        self.writers: set[str] = set()
+        """The operators that overwrote them."""
         self.always_watches = False
         self.rehearses = False
         """If so, its owner decides what becomes of its findings, and observers hear nothing of it."""
@@ -158,6 +160,11 @@ class Session:
         allowance = DIAGNOSIS_COPY_ALLOWANCE if self.audits_every_step else TRAINING_COPY_ALLOWANCE
         self.saved.auditing, self.saved.copy_allowance = on, allowance
 
+    def learn_repairs(self, rehearsal: "Session") -> None:
+        self.needs_repair |= rehearsal.needs_repair
+        self.savers |= rehearsal.savers
+        self.writers |= rehearsal.writers
+
     def raise_finding(self, finding: Finding) -> None:
         self.raise_findings([finding])
 
@@ -176,10 +183,13 @@ class Session:
             raise stop_error(fatal)
 
     def overwritten(self, record: Record, current: Tensor, *, visible: bool) -> None:
-        self.needs_repair = True
+        if record.copy is None and visible and self.watch.operators is not None:
+            raise RuntimeError(f"a tensor {internals.OVERWRITE_ERROR}")  # as autograd would, so that it is replayed
+        self.needs_repair, write = True, record.write
         if record.stack is not None:
-            self.savers.add(type(record.stack.modules[0]) if record.stack.modules else object)
-        write = record.write
+            self.savers.add(next(iter(record.stack.modules), None))
+        if write is not None and write.operator is not None:
+            self.writers.add(write.operator)
         cause = (record.frame, write and write.stack.frames[:1], write and tuple(map(id, write.stack.modules[:1])))
         if record.copy is not None and cause in self._causes_seen:
             return
@@ -200,7 +210,7 @@ class Session:
 
     def piece_written(self, piece: Tensor, write: Write) -> None:
         self.needs_repair = True
-        self.savers.add(object)
+        self.savers.add(None)
         if (cause := write.stack.frames[:1]) not in self._causes_seen:
             self._causes_seen.add(cause)
             self.raise_finding(overwrites.piece_written(piece, write, self.root))

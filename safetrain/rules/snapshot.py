@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 _LEFT_ALONE = (
+    *(int, float, str, bytes),
     type,
     ModuleType,
     FunctionType,
@@ -77,17 +78,23 @@ class Snapshot:
         self._weights = weights
         self._seen: dict[int, Any] = {id(value): value for value in skip}
         self._undo: list[Callable[[], Any]] = [Generators(device).restore]
+        self._empty: list[Any] = []
         for root in roots:
             self._take(root, 0)
         self._seen.clear()
 
     def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
         with torch.no_grad():
             for undo in self._undo:
                 undo()
 
     def _take(self, value: Any, depth: int) -> None:
-        if value is None or isinstance(value, (int, float, str, bytes, *_LEFT_ALONE)) or id(value) in self._seen:
+        if value is None or isinstance(value, _LEFT_ALONE) or id(value) in self._seen:
+            return
+        if isinstance(value, dict | set) and not value:  # a module has a dozen, for its hooks
+            self._empty.append(value)
             return
         self._seen[id(value)] = value
         children: Iterable[Any] = ()

@@ -25,6 +25,8 @@ class Watch:
         self.foreign_hooks_seen = False
         """Autograd checks no versions under anyone's hooks, so writes stay intercepted from then on."""
         self.other_threads_build_graphs = False
+        self.operators: frozenset[str] | None = None
+        """The only operators whose writes are intercepted; None for all."""
         self._interception: Patches | None = None
         self._scopes = threading.local()
 
@@ -52,6 +54,11 @@ class Watch:
         internals.pop_saved_hooks()
         self.saved.hunt.stop()
 
+    def narrow(self, operators: frozenset[str] | None) -> None:
+        if operators != self.operators:
+            self.operators = operators
+            self._stop_intercepting()
+
     def rest(self) -> None:
         """Give up the cost on writes too. A watched graph that outlives this is still checked by version."""
         self.switch(False)
@@ -61,7 +68,7 @@ class Watch:
     def _intercept(self) -> None:
         if self._interception is None:
             self._interception = patches = Patches()
-            interceptor().install(self.saved, patches)
+            interceptor().install(self.saved, patches, self.operators)
             patches.wrap(Tensor, "numpy", self._to_numpy)
             patches.set(nn.Parameter, "data", property(internals.DATA.__get__, self._set_data))
             patches.wrap(BackwardCFunction, "__setattr__", self._set_on_context)
@@ -98,6 +105,7 @@ class Watch:
         # Graph modules are hooks for the compiler to inline, and must reach it as they are.
         if pair is not None and not internals.is_tracing() and not isinstance(pair[0], torch.fx.GraphModule):
             self.foreign_hooks_seen = True
+            self.narrow(None)
             self._intercept()
             internals.pop_saved_hooks()
             internals.push_saved_hooks(*self.saved.compose(*pair, scope))

@@ -85,11 +85,12 @@ class _Kernels:
         self._kernels = kernels
         self._library: torch.library.Library | None = None
 
-    def switch(self, on: bool) -> None:
+    def switch(self, on: bool, only: frozenset[str] | None) -> None:
         if on and self._library is None:
             self._library = torch.library.Library("aten", "IMPL")
             for name, key, kernel in self._kernels:
-                self._library.impl(name, kernel, key, with_keyset=True)
+                if only is None or name in only:
+                    self._library.impl(name, kernel, key, with_keyset=True)
         elif not on and self._library is not None:
             internals.unregister(self._library)
             self._library = None
@@ -107,9 +108,11 @@ class WriteInterceptor:
             kernels[False] += [(name, key, _split_kernel(name, key, self)) for name in internals.SPLITS]
         self._most, self._taking_numbers = _Kernels(kernels[False]), _Kernels(kernels[True])
         self._on, self._transforms = False, 0
+        self._only: frozenset[str] | None = None
 
-    def install(self, listener: WriteListener, patches: Patches) -> None:
+    def install(self, listener: WriteListener, patches: Patches, only: frozenset[str] | None) -> None:
         patches.set(self, "listener", listener)
+        self._only = only
         patches.callback(self._switch, False)
         self._switch(True)
         for owner, name in internals.writing_collectives():
@@ -120,8 +123,8 @@ class WriteInterceptor:
 
     def _switch(self, on: bool) -> None:
         self._on = on
-        self._most.switch(on)
-        self._taking_numbers.switch(on and self._transforms <= 0)
+        self._most.switch(on, self._only)
+        self._taking_numbers.switch(on and self._transforms <= 0, self._only)
 
     def _cross_transform(self, change: int, original: Callable[[], int]) -> int:
         """Inside `torch.func.grad`, torch fails to hand a number that stands for a tensor to a Python kernel."""

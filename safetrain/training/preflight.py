@@ -108,6 +108,5 @@ def run_preflight(
             finding.notes += [f"found in the phase `{phase.name}`"] * (len(phases) > 1)
         findings += inner.report.findings
         session.report.notes += inner.report.notes
-        session.needs_repair |= inner.needs_repair
-        session.savers |= inner.savers
+        session.learn_repairs(inner)
     return findings

@@ -45,8 +45,7 @@ class Replay:
         if communicated:
             self._stop(session, [], error, "its forward talks to other ranks")
         # Where one fault was new, more may be; and the next step might not bear replaying.
-        session.savers |= {object} if session.needs_repair else set()
-        session.needs_repair = True
+        session.savers |= {None} if session.needs_repair else set()
         slots = session.ledger.slots()
         finished = {id(slot.parameter) for slot in session.ledger.touched(slots)}
         tracked = {id(slot.parameter) for slot in slots}
@@ -59,7 +58,7 @@ class Replay:
                 inner.run_engine = lambda call: call()
                 self._backward(repeat, [leaf for leaf in leaves if id(leaf) not in finished], leaves, obstacle)
         findings = inner.report.findings
-        session.savers |= inner.savers
+        session.learn_repairs(inner)
         if obstacle or not inner.needs_repair:
             self._stop(session, findings, error, obstacle or "the fault did not show again")
         session.raise_findings(findings)

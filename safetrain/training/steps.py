@@ -73,6 +73,7 @@ class GuardedSteps:
         savers = self._savers_to_watch() if session.needs_repair else None
         watched = audit or session.reentrant or self._communicates or (session.needs_repair and savers is None)
         session.audit(audit)
+        session.watch.narrow(None if watched or savers is None else frozenset(session.writers))
         if watched:
             session.watch.switch(True)
         elif savers is None:
@@ -101,8 +102,8 @@ class GuardedSteps:
         session = self.session
         if session.watch.foreign_hooks_seen or session.saved.suspects:
             return None
-        if self._savers is None or self._savers.kinds != session.savers:
-            self._savers = SaverWatch(session.watch, self.module, set(session.savers))
+        if self._savers is None or self._savers.savers != session.savers:
+            self._savers = SaverWatch(session.watch, self.module, frozenset(session.savers))
         return self._savers if self._savers.is_complete else None
 
     def _training_step(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +138,7 @@ class GuardedSteps:
             else:
                 result = call()
         except RuntimeError as error:
-            if "modified by an inplace operation" not in str(error) or session.watch.on or not self.trainer.training:
+            if internals.OVERWRITE_ERROR not in str(error) or session.watch.on or not self.trainer.training:
                 raise
             replay = Replay(self.trainer, self.updates, self._helpers, self._start)
             result = replay.finish(session, call, self._calls - 1, error, self._communicates)

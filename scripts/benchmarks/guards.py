@@ -7,6 +7,7 @@ import socket
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -128,7 +129,7 @@ def memory(settings: Settings) -> None:
     """The peak memory of `run` as the steps add up."""
     contender = partial(under_verb, "run", partial(loop, WORKLOADS["perceptron, 32 by 128"], settings.device))
     for steps in 100, 10_000:
-        (result,) = race({"run": contender}, Settings(settings.device, settings.threads, 0, False), steps).values()
+        (result,) = race({"run": contender}, replace(settings, seconds=0), steps).values()
         print(f"  after {steps:>6,} steps: {result.peak_mib:.1f} MiB")
 
 
@@ -181,4 +182,4 @@ def ranks(settings: Settings) -> None:
             "with the mixin": partial(_on_two_ranks, partial(fit, Guarded, *arguments)),
             "run": partial(under_verb, "run", plain),
         }
-        show(name, race(contenders, settings))
+        show(name, race(contenders, replace(settings, pins=False)))

@@ -19,7 +19,7 @@ Tick = Callable[[], None]
 Contender = Callable[[Tick], object]
 """It works for ever, and calls the tick after each unit of work."""
 
-TURN_SECONDS = 0.15
+TURN_SECONDS = 0.05
 FEWEST_TURNS = 4
 
 
@@ -32,6 +32,8 @@ class Settings:
     full_size: bool
     keeps_memory: bool = True
     """For all contenders: how often glibc gives memory back varies between processes by more than a guard costs."""
+    pins: bool = True
+    """Whether all contenders get the same cores, and no others."""
 
 
 @dataclass
@@ -57,6 +59,8 @@ def _serve(contender: Contender, pipe: Connection, settings: Settings) -> None:
     errors = os.fdopen(os.dup(2), "w", buffering=1)
     for stream in 1, 2:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    if settings.pins:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-settings.threads :])
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
     if settings.keeps_memory:

@@ -199,7 +199,7 @@ def test_the_function_leaves_no_trace():
     assert module.head.weight.grad is gradient and gradient.eq(1).all() and module.head.bias.grad is None
 
 
-def test_a_repair_that_watches_one_kind_of_layer_still_meets_a_new_fault(no_audits):
+def test_a_repair_that_watches_one_layer_still_meets_a_new_fault(no_audits):
     class TwoFaults(WithDummy):
         def __init__(self, faulty):
             super().__init__(lambda _, batch_idx: faulty and batch_idx >= 7)
@@ -211,3 +211,20 @@ def test_a_repair_that_watches_one_kind_of_layer_still_meets_a_new_fault(no_audi
     repaired = fit(guarded(TwoFaults), True)
     assert_same_state(fit(TwoFaults, False), repaired)
     assert [finding.repaired for finding in repaired.safetrain_report.findings] == [True, True]
+
+
+def test_a_repair_that_watches_one_operator_still_meets_another(no_audits):
+    class Gate(nn.Module):
+        def forward(self, h, faulty, late):
+            gate = h.sigmoid() if faulty else h.sigmoid().clone()
+            return gate.sub_(1) if late else gate.mul_(3)
+
+    class Changing(WithDummy):
+        def __init__(self, faulty):
+            super().__init__(lambda *_: faulty)
+            self.layer = Gate()
+
+        def gate(self, h, faulty):
+            return self.layer(h, faulty, self.global_step >= 6)
+
+    assert_same_state(fit(Changing, False), fit(guarded(Changing), True))
