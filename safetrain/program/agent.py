@@ -17,7 +17,7 @@ class Agent:
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox, self.orders = mailbox, mailbox.read_orders()
         self.session = Session(ignore=self.orders.ignore, stops=not self.orders.diagnose, on_finding=self._announce)
-        self._backwards = 0
+        self._backwards, self._checked = 0, False
 
     def start(self) -> None:
         self.session.__enter__()
@@ -37,9 +37,13 @@ class Agent:
     def on_finding(self, finding: Finding) -> None:
         self.mailbox.post("finding", finding.to_json())
 
-    def on_backward(self, roots: Any) -> None:
-        if not self._backwards:
+    def on_transform(self) -> None:
+        if not self._checked:
+            self._checked = True
             self.mailbox.post("checked")
+
+    def on_backward(self, roots: Any) -> None:
+        self.on_transform()
         self._backwards += 1
         if self.orders.steps is not None and not Session.active.ledger.books:  # type: ignore[union-attr]
             self._end_at_limit(self._backwards)  # with no optimizer, each backward counts as a step

@@ -122,6 +122,9 @@ class Recorder:
     def on_finding(self, finding: Finding) -> None:
         """The agent posts these."""
 
+    def on_transform(self) -> None:
+        pass
+
     def on_backward(self, roots: Sequence[Any]) -> None:
         if self._finishes_in != os.getpid():  # unlike `atexit`, this also runs in a forked worker
             self._finishes_in = os.getpid()

@@ -45,6 +45,8 @@ class Observer(Protocol):
     def on_finding(self, finding: Finding) -> None: ...
     def on_backward(self, roots: Sequence[Any]) -> None: ...
     def on_step(self, optimizer: Optimizer) -> None: ...
+    def on_transform(self) -> None:
+        """A backward inside `torch.func` or the compiler, which autograd's own check covers."""
 
 
 class Session:
@@ -270,6 +272,8 @@ class Session:
     ) -> Any:
         run = EngineCall(original, tuple(roots), seeds, retain, create, *args)._replace(options=kwargs)
         if internals.is_tracing():
+            for observer in () if self.rehearses else self.observers:
+                observer.on_transform()
             return run()
         if internals.in_backward():
             self.reentrant = True

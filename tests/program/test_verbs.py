@@ -184,3 +184,11 @@ def test_the_fixture_fails_only_the_test_with_a_finding(tmp_path):
 def test_a_program_that_never_ends_is_stopped_at_the_limit():
     outcome = launch(["-c", "import signal; signal.pause()"], Orders(diagnose=True), timeout=0.1)
     assert (outcome.status, outcome.failed) == (TIMED_OUT, True)
+
+
+@pytest.mark.slow
+def test_a_program_that_differentiates_only_with_torch_func_counts_as_checked(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\nprint(torch.func.grad(lambda x: x.sin().mul_(2))(torch.zeros(())))"
+    )
+    assert "tensor(2.)" in safetrain("check", "train.py", cwd=tmp_path).stdout
