@@ -51,4 +51,4 @@ optimizer:
 
 trainer:
   max_epochs: ${if_demo:-1,120}
-  max_steps: ${if_demo:252,-1}
+  max_steps: ${if_demo:280,-1}

@@ -27,4 +27,4 @@ optimizer:
 
 trainer:
   max_epochs: ${if_demo:-1,150}
-  max_steps: ${if_demo:150,-1}
+  max_steps: ${if_demo:220,-1}
