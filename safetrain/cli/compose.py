@@ -143,6 +143,9 @@ def _refuse_unused_keys(config: DictConfig, base: DictConfig) -> None:
     for key in map(str, config):
         if key not in known and not re.search(rf"\$\{{{re.escape(key)}[.}}]", text):
             raise InputError(f"nothing uses the key `{key}`; {nearest(key, known)}")
+    for key in ("task", "data", "trainer", "model", "optimizer"):
+        if key in config and config[key] is None:
+            raise InputError(f"`{key}:` has nothing under it, which erases its settings; fill it or remove it")
     for key in ("task", "data"):
         if "_target_" not in (config.get(key) or {}):
             raise InputError(f"the config needs `{key}._target_`, naming a Lightning {'Data' * (key == 'data')}Module")

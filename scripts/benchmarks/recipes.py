@@ -57,6 +57,14 @@ def fit(name: str, overrides: list[str], tick: Tick) -> None:
     main(["fit", "--config-name", name, *overrides, *endless, ticker, f"output_dir={tempfile.mkdtemp()}"])
 
 
+def _fits(name: str, overrides: list[str], settings: Settings) -> dict[str, Contender]:
+    """On a GPU also with `torch.compile`, for the recipes whose shapes and paths are fixed."""
+    fits: dict[str, Contender] = {"safetrain fit": partial(fit, name, overrides)}
+    if settings.device == "cuda" and not name.startswith(("htc", "cream_supernet")):
+        fits["with task.compile=true"] = partial(fit, name, [*overrides, "task.compile=true"])
+    return fits
+
+
 def write_photographs(root: Path, count: int) -> None:
     """JPEGs of ImageNet's usual size, 500 by 375 and about 100 KB, with a photograph's falling spectrum."""
     rng = np.random.default_rng(0)
@@ -122,7 +130,7 @@ def imagenet(settings: Settings) -> None:
         contenders = {
             "baseline": baseline,
             **({} if on_gpu else {"baseline, with our allocator setting": partial(_keeping_memory, baseline)}),
-            "safetrain fit": partial(fit, "edgeai_mbv3lite", overrides),
+            **_fits("edgeai_mbv3lite", overrides, settings),
         }
         # A long turn, or the batches that workers load during the other's turn would come for free.
         show(
@@ -169,7 +177,7 @@ def others(settings: Settings) -> None:
         overrides = _overrides(name, settings)
         contenders = {
             "plain loop": partial(plain_loop, name, overrides, settings.device),
-            "safetrain fit": partial(fit, name, overrides),
+            **_fits(name, overrides, settings),
         }
         warm_up = 15 if name == "cream_supernet" else 2  # until its board is full
         show(

@@ -148,3 +148,16 @@ def test_a_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     for package, folder in {"": "safetrain", "recipes": "recipes", "configs": "configs"}.items():
         files = [path for suffix in ("py", "yaml") for path in (REPOSITORY / folder).rglob(f"*.{suffix}")]
         assert all((site / "safetrain" / package / path.relative_to(REPOSITORY / folder)).exists() for path in files)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("fast_path", ["task.channels_last=true", "optimizer.fused=true", "task.compile=true"])
+def test_a_fast_path_trains_as_the_plain_one_and_is_still_repaired(fast_path, accelerator, tmp_path):
+    common = ("model=mbv3lite_small", "trainer.max_steps=1", "optimizer.lr=10", f"trainer.accelerator={accelerator}")
+    plain = (*common, "model.dropout=1e-9", "task.channels_last=false", "optimizer.fused=false")
+    fit(NAME, tmp_path / "plain", *plain)
+    for folder, fault in (("fast", "false"), ("repaired", "true")):
+        fit(NAME, tmp_path / folder, *plain, fast_path, f"as_reported={fault}", timeout=1200)
+        torch.testing.assert_close(weights(tmp_path / folder), weights(tmp_path / "plain"), rtol=1e-2, atol=2e-3)
+        assert len(read_json(tmp_path / folder / "findings.json")["findings"]) == (fault == "true")

@@ -57,10 +57,14 @@ def test_a_users_config_wins_over_ours(save, tmp_path):
     assert (config.seed, config.optimizer._target_) == (7, "torch.optim.Adam")
 
 
-def test_a_misspelt_key_in_a_file_is_refused(tmp_path, capsys):
-    (tmp_path / "mine.yaml").write_text("defaults: [edgeai_mbv3lite, _self_]\nsead: 7\n")
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [("sead: 7", "did you mean `seed`"), ("seed: '7'", "it takes int"), ("trainer:", "nothing under it")],
+)
+def test_a_mistake_in_a_file_is_refused(line, advice, tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text(f"defaults: [edgeai_mbv3lite, _self_]\n{line}\n")
     assert main(["fit", "--config-dir", str(tmp_path), "--config-name", "mine"]) == 2
-    assert "did you mean `seed`" in capsys.readouterr().err
+    assert advice in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--version", "list", "explain ST101", "fit --help", "check --help"])
