@@ -20,14 +20,14 @@ FORKS.set_forkserver_preload(
 )
 
 
-def _be_rank(arguments, cwd, log, environment):
+def _be_rank(arguments, cwd, log, scratch, environment):
     from safetrain.cli.main import main
 
     gc.freeze()  # or each collection would copy the pages of everything that was imported
     os.setsid()
     os.chdir(cwd)
     os.environ.update(environment)
-    tempfile.tempdir = os.fspath(log.parent)
+    tempfile.tempdir = scratch
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -64,11 +64,13 @@ class Job:
     def __init__(self, cwd, name, *arguments, ranks=1, nodes=1, launcher=torchrun, environment=(), verb="fit"):
         self.log = Path(tempfile.mkdtemp(prefix="job", dir=cwd), "log")
         self.log.touch()
+        # For what a killed rank leaves behind. Not under `cwd`: that path can be too long for a loader worker's socket.
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **dict(environment)}
         self.ranks = []
         for rank in range(ranks):
             variables = {key: str(value) for key, value in {**launcher(rank, ranks, nodes), **meeting}.items()}
-            details = (command(name, *arguments, verb=verb), cwd, self.log, variables)
+            details = (command(name, *arguments, verb=verb), cwd, self.log, self._scratch.name, variables)
             self.ranks.append(FORKS.Process(target=_be_rank, args=details))
             self.ranks[-1].start()
 
