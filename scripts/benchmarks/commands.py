@@ -29,7 +29,7 @@ for _ in range(20):
 
 def _execute(line: str, folder: Path, tick: Tick) -> None:
     for number in range(sys.maxsize):
-        command = [sys.executable, *shlex.split(line.format(number=number, next=number + 1))]
+        command = [sys.executable, *shlex.split(line.format(number=number, next=number + 2))]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode > ("faulty.py" in line) or "Traceback" in done.stderr:
             raise RuntimeError(done.stderr)
@@ -63,7 +63,8 @@ def commands(settings: Settings) -> None:
             "resume, one step": f"-m safetrain fit {config} trainer.max_steps={{next}} output_dir=resumed --resume",
         },
     }
-    (folder / "resumed").mkdir()
+    first_step = f"-m safetrain fit {config} trainer.max_steps=1 output_dir=resumed"
+    subprocess.run([sys.executable, *first_step.split()], cwd=folder, capture_output=True, check=True)
     for title, lines in races.items():
         show(title, race({name: partial(_execute, line, folder) for name, line in lines.items()}, settings, 1))
     for copies in 1, 32:

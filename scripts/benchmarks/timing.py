@@ -1,5 +1,6 @@
 """Contenders take turns, each in a process of its own, so that a machine's drift hits all of them alike."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -63,6 +64,7 @@ def _serve(contender: Contender, pipe: Connection, settings: Settings) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-settings.threads :])
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
+    gc.collect()  # the first collection after a fork copies every page, which is no contender's cost
     if settings.keeps_memory:
         keep_freed_memory()
     units_left, started = 1, time.perf_counter()
