@@ -334,11 +334,10 @@ class Session:
 
     def before_update(self, optimizer: Optimizer) -> None:
         here = capture()
-        if self.routine.takes_step(optimizer) and self.replicas.averaged(self.routine.backward):
-            slots = self.ledger.books[optimizer].slots
-        elif (
-            slots := self.ledger.book(optimizer).slots
-        ) and not internals.in_backward():  # a step from a gradient hook sees only part of its backward
+        in_routine = self.routine.takes_step(optimizer) and self.replicas.averaged(self.routine.backward)
+        slots = (self.ledger.books[optimizer] if in_routine else self.ledger.book(optimizer)).slots
+        # A step from a gradient hook sees only part of its backward.
+        if slots and not in_routine and not internals.in_backward():
             finding = (
                 self.ledger.fault_in_step(optimizer, here, self.root)
                 or self.scaler.fault_in_step(optimizer, here)

@@ -140,7 +140,8 @@ class GuardCallback(Callback):
 
 def attach_guard(trainer: Trainer) -> GuardCallback:
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    guard = vars(trainer).setdefault("_safetrain_guard", GuardCallback())  # a rehearsal empties the callbacks
+    if (guard := vars(trainer).get("_safetrain_guard")) is None:  # kept there, since a rehearsal empties the callbacks
+        guard = vars(trainer)["_safetrain_guard"] = GuardCallback()
     if guard not in callbacks:
         # First, so that on an exception it acts before any callback that might wait for the other ranks.
         callbacks.insert(0, guard)
