@@ -13,8 +13,7 @@ from torch.autograd.graph import Node
 
 from ..findings.finding import Finding
 from . import internals
-from .records import Record, Update
-from .saved import stack_of
+from .records import Update, is_ours, record_of, stack_of
 from .sites import Stack, locate
 
 _CAST = "ToCopyBackward0"
@@ -94,7 +93,8 @@ def stale_recomputation(roots: Iterable[Any], last_update: LastUpdate, newest: U
 
 
 def forward_of(node: Any) -> Stack | None:
-    return next((stack_of(value) for value in internals.packed_values(node) if isinstance(value, Record)), None)
+    ours = (value for value in internals.packed_values(node) if is_ours(value))
+    return next((stack_of(record_of(value)) for value in ours), None)
 
 
 def stepped_early(

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from ..findings.finding import Finding, Site
 from . import internals
-from .records import Record, Write
-from .saved import stack_of
+from .records import Record, Write, stack_of
 from .sites import BLAMABLE, Stack, locate, locate_construction
 
 

@@ -4,13 +4,14 @@ import ctypes
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import ReferenceType
+from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor, nn
 
 from . import internals
 from .sites import Frame, Stack
+from .tickets import TICKETS, WIDTH, Bundle, Entry, Ticket
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -141,8 +142,57 @@ class Watchers(list[ReferenceType[Record]]):
     reused: Stack | None = None
     """The backward that added to a gradient which had been applied already."""
 
+    def add(self, record: Record, trained: bool) -> None:
+        if self.weight:
+            self.trained = trained
+        if len(self) % 32 == 31:  # a frozen weight is saved for ever and never written
+            self[:] = map(ref, self.live())
+        self.append(ref(record))
+
     def live(self) -> list[Record]:
         return [record for reference in self if (record := reference()) is not None]
+
+
+def is_ours(packed: Any) -> bool:
+    return isinstance(packed, Record) or (type(packed) is tuple and len(packed) == 2 and type(packed[0]) is Bundle)
+
+
+def record_of(saved: Record | Ticket) -> Record:
+    if isinstance(saved, Record):
+        return saved
+    bundle, place = saved
+    if bundle.records is None:
+        TICKETS.sort()
+    assert bundle.records is not None
+    if place not in bundle.records:
+        entry, record = Entry(*bundle[place : place + WIDTH]), Record()
+        record.tensor = entry.tensor.detach() if entry.tensor is entry.leaf else entry.tensor
+        record.version, record.original, record.read = entry.version, entry.leaf, entry.read
+        record.frame, record.backwards, record.generation = bundle.frame, bundle.backwards, bundle.generation
+        bundle.records[place] = record
+        if (watchers := entry.storage.__dict__.get("_safetrain")) is None:
+            weight = entry.trained or (entry.leaf is not None and _is_weight(entry.leaf))
+            watchers = _start_watching(entry.tensor, entry.storage, weight)
+        if watchers is not None:
+            watchers.add(record, entry.trained)
+    return bundle.records[place]
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    owner = tensor if tensor._base is None else tensor._base
+    return owner.is_leaf and (
+        (owner.requires_grad and not internals.in_backward()) or issubclass(type(owner), nn.Parameter)
+    )
+
+
+def _start_watching(tensor: Tensor, storage: Any, weight: bool) -> Watchers | None:
+    if not internals.has_plain_memory(tensor):
+        return None
+    watchers = storage._safetrain = Watchers()
+    watchers.weight = weight
+    # Weights from a mapped file and batches from a worker cannot be resized either, but NumPy does not hold them.
+    watchers.exposed = not (storage.resizable() or weight or storage.is_shared())
+    return watchers
 
 
 def watchers_of(tensor: Tensor, create: bool = False) -> Watchers | None:
@@ -151,12 +201,13 @@ def watchers_of(tensor: Tensor, create: bool = False) -> Watchers | None:
         storage: Any = tensor.untyped_storage()
     except (RuntimeError, NotImplementedError):
         return None
+    for ticket in TICKETS.claim(storage):
+        record_of(ticket)
     watchers = storage.__dict__.get("_safetrain")
-    if watchers is None and create and internals.has_plain_memory(tensor):
-        watchers = storage._safetrain = Watchers()
-        owner = tensor if tensor._base is None else tensor._base
-        if owner.grad_fn is None:
-            watchers.weight = isinstance(owner, nn.Parameter) or (owner.requires_grad and not internals.in_backward())
-        # Weights from a mapped file and batches from a worker cannot be resized either, but NumPy does not hold them.
-        watchers.exposed = not (storage.resizable() or watchers.weight or storage.is_shared())
+    if watchers is None and create:
+        return _start_watching(tensor, storage, _is_weight(tensor))
     return watchers
+
+
+def stack_of(record: Record) -> Stack:
+    return record.stack or Stack(() if record.frame is None else (record.frame,))

@@ -1,22 +1,21 @@
-"""Backward reads each tensor as it was saved: a tensor is copied just before something writes to it.
+"""Autograd's saved-tensor hooks, through which backward reads each tensor as it was saved.
 
-Hooks switch off autograd's own version check, so `_verify` must answer for every change.
+Hooks switch off autograd's own version check, so `verify` must answer for every change.
 """
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from . import contexts, internals
+from . import internals
 from .hunt import Hunt
-from .internals import never_compiled
-from .pieces import as_slice, unlock_family
+from .internals import in_backward, never_compiled, sequence_number
 from .records import (
     Foreign,
     HookScope,
@@ -26,15 +25,20 @@ from .records import (
     Write,
     checksum,
     faithful_copy,
+    record_of,
     same_values,
+    stack_of,
     watchers_of,
 )
 from .sites import Frame, Stack, capture, innermost
+from .tickets import BATCH, READ, TICKETS, WIDTH, Bundle, Ticket
 
 EXPOSED_COPY_LIMIT = 16 * 2**20
 """Bytes. A larger tensor that NumPy shares is checked in audits, not copied on every step."""
 FIRST_HUNT_LIMIT = 2**20
 HUNTS_PER_LINE = 64
+
+_UNSORTED = TICKETS.unsorted
 
 
 class Listener(Protocol):
@@ -74,14 +78,60 @@ class SavedTensors:
         self.suspects: Counter[Frame | None] = Counter()
         """Lines whose saved tensors were overwritten unseen. These are copied on saving from then on."""
         self.hunt = Hunt()
-        self._hunts: Counter[Frame | None] = Counter()
-        self._splits_written_to: set[Frame | None] = set()
         self._generation = _Generation()
         self._earlier_generations: list[ReferenceType[_Generation]] = []
-        self._writing: dict[int, tuple[Watchers, Tensor, int, str]] = {}
+        self.writing: dict[int, tuple[Watchers, Tensor, int, str]] = {}
+        """For each thread that is inside a writing operator: the target, its version, and the operator."""
+        self._node = -1
+        self._bundle: ReferenceType[Bundle] = ref(Bundle())
+        """That of the node with this sequence number."""
 
     @never_compiled
-    def pack(self, tensor: Tensor) -> Record:
+    def pack(self, tensor: Tensor) -> Record | Ticket:
+        """Most of the cost of a watched step is here, and each question to torch counts."""
+        kind = type(tensor)
+        if self.auditing or self.suspects or self.writing or not (kind is Tensor or kind is Parameter):
+            return self.pack_in_full(tensor)
+        try:
+            storage = tensor.untyped_storage()
+        except (RuntimeError, NotImplementedError):
+            return self.pack_in_full(tensor)
+        if not storage.resizable():  # NumPy may hold it
+            return self.pack_in_full(tensor)
+        node = sequence_number()
+        if node != self._node or (bundle := self._bundle()) is None:
+            if in_backward():
+                return self.pack_in_full(tensor)
+            bundle = self._start_bundle(node)
+        place, trained = len(bundle), tensor.requires_grad
+        if kind is Parameter:
+            bundle += (tensor, tensor._version, storage, tensor, trained, False)
+        elif not trained or tensor.is_leaf:
+            bundle += (tensor.detach(), tensor._version, storage, tensor, trained, False)
+        else:
+            base = tensor._base
+            bundle += (tensor.detach(), tensor._version, storage, None, base is not None and base.is_leaf, False)
+        if bundle.records is not None:  # it was sorted before it was complete
+            _UNSORTED.append(self._bundle)
+        return bundle, place
+
+    def _start_bundle(self, node: int) -> Bundle:
+        if len(_UNSORTED) > BATCH:  # forwards that no backward follows
+            TICKETS.sort()
+        bundle = Bundle()
+        bundle.frame, bundle.records = innermost(), None
+        bundle.backwards, bundle.generation = self.backwards, self._generation
+        self._node, self._bundle = node, ref(bundle)
+        _UNSORTED.append(self._bundle)
+        return bundle
+
+    def after_backward(self) -> None:
+        self.backwards += 1
+        self._node = -1
+        TICKETS.sort()
+
+    @never_compiled
+    def pack_in_full(self, tensor: Tensor) -> Record:
         record, watchers = self._record(tensor)
         record.tensor = tensor.detach()  # keeping an output itself would make a cycle through its node
         if watchers is not None and (self.auditing or watchers.exposed or self.suspects):
@@ -93,18 +143,16 @@ class SavedTensors:
         record.version, record.backwards, record.generation = tensor._version, self.backwards, self._generation
         if self.auditing:
             record.stack = capture(with_modules=True)
-        record.frame = innermost()
+            record.frame = next(iter(record.stack.frames), None)
+        else:
+            record.frame = innermost()
         watchers = watchers_of(tensor, create=True)
         if watchers is None:
             return record, None
-        if watchers.weight:
-            watchers.trained = tensor.requires_grad
         if tensor.is_leaf or (self.auditing and internals.is_saved_as_input(tensor)):
             record.original = tensor
-        if len(watchers) % 32 == 31:  # a frozen weight is saved for ever and never written
-            watchers[:] = map(ref, watchers.live())
-        watchers.append(ref(record))
-        if self._writing and (writing := self._writing.get(threading.get_ident())):
+        watchers.add(record, tensor.requires_grad)
+        if self.writing and (writing := self.writing.get(threading.get_ident())):
             # `a[0] *= a[1]` saves an operand inside the very operator that is about to overwrite it.
             target_watchers, target, version, operator = writing
             if target_watchers is watchers and target._version == version and "rrelu" not in operator:
@@ -131,7 +179,15 @@ class SavedTensors:
             record.checksum = checksum(record.tensor)
 
     @never_compiled
-    def unpack(self, record: Record) -> Tensor:
+    def unpack(self, saved: Record | Ticket) -> Tensor:
+        if type(saved) is tuple:
+            bundle, place = saved
+            alias, version, storage, leaf, _, _ = bundle[place : place + WIDTH]
+            unclaimed = not bundle.records or place not in bundle.records
+            if unclaimed and alias._version == version and (leaf is None or leaf.untyped_storage() is storage):
+                bundle[place + READ] = True
+                return alias
+        record = record_of(saved)
         tensor: Any = record.tensor
         record.read = True
         original = record.original
@@ -148,7 +204,7 @@ class SavedTensors:
             and tensor._version == record.version
         ):
             return tensor
-        return self._verify(record, tensor, visible=tensor._version != record.version)
+        return self.verify(record, tensor, visible=tensor._version != record.version)
 
     def _verify_rebound(self, record: Record, parameter: Tensor) -> Tensor:
         """`parameter.data = ...` makes plain autograd read the new memory, while the record holds the old."""
@@ -157,9 +213,9 @@ class SavedTensors:
             record.copy = record.tensor
         if record.copy is None or record.copy.device != parameter.device:  # sharded or offloaded, and brought back
             return parameter.detach()
-        return self._verify(record, parameter.detach(), visible=False)
+        return self.verify(record, parameter.detach(), visible=False)
 
-    def _verify(self, record: Record, current: Tensor, *, visible: bool) -> Tensor:
+    def verify(self, record: Record, current: Tensor, *, visible: bool) -> Tensor:
         if record.update is not None and record.update.happened:
             self.listener.stepped_early(record.update, stack_of(record))
             if record.copy is None and visible:  # the finding is ignored, but autograd would not let this pass
@@ -197,128 +253,16 @@ class SavedTensors:
                 return tensor
             # Hooks that made a copy of their own are out of a write's reach. A recomputation repeats the write.
             if watchers_of(tensor) is foreign.watchers or (scope.recomputes and foreign.written_in_scope):
-                return self._verify(record, tensor, visible=False)
+                return self.verify(record, tensor, visible=False)
             return tensor
 
         return composed_pack, composed_unpack
-
-    def before_write(self, tensor: Tensor, operator: str) -> Any:
-        if self.updating:
-            return None
-        if "clamp" in operator:
-            self.listener.clamped(tensor)
-        differentiable = tensor.requires_grad and torch.is_grad_enabled()
-        watchers = watchers_of(tensor, create=differentiable)
-        if watchers is None:
-            return None
-        if watchers:
-            self._preserve(watchers, tensor, operator)
-        if watchers.gradient is not None:
-            self._updated_by_hand(watchers)
-        if watchers.contexts and differentiable:
-            write = Write(capture(with_modules=True), operator)
-            contexts.preserve(watchers, write, partial(self._verify, visible=False))
-        if watchers.splits and differentiable and internals.is_locked_piece(tensor):
-            self._splits_written_to |= watchers.splits
-            unlock_family(tensor)
-            self.listener.piece_written(tensor, Write(capture(with_modules=True), operator))
-        if not torch.is_grad_enabled():
-            return None
-        thread = threading.get_ident()
-        self._writing[thread] = (watchers, tensor, tensor._version, operator)
-        return thread
-
-    def after_write(self, token: Any) -> None:
-        self._writing.pop(token, None)
-
-    def _preserve(self, watchers: Watchers, tensor: Tensor, operator: str) -> None:
-        records = watchers.live()
-        if tensor.__dict__.get("_safetrain_own_version"):
-            # Recurrent cells write to disjoint pieces of one storage, each with a version of its own.
-            offset = tensor.storage_offset()
-            records = [
-                record for record in records if record.tensor is None or record.tensor.storage_offset() == offset
-            ]
-        else:
-            watchers.clear()
-        if internals.in_backward() and not internals.backward_keeps_graph():
-            records = [record for record in records if not record.read]  # a backward may reuse what it has read
-        if not records:
-            return
-        write = Write(capture(with_modules=True), operator)
-        for record in self._unless_stepped_by_hand(watchers, records, write):
-            if record.write is None:
-                record.write = write
-                self._copy_now(record, tensor.untyped_storage())
-
-    def _updated_by_hand(self, watchers: Watchers) -> None:
-        watchers.written = not internals.in_backward()
-        if watchers.written and watchers.reused is not None:
-            self.listener.applied_again(watchers.reused)
-
-    def _unless_stepped_by_hand(self, watchers: Watchers, records: list[Record], write: Write) -> list[Record]:
-        """A trained weight that is written outside any forward, once a backward has run, is being stepped."""
-        if not watchers.trained or write.stack.modules or internals.in_backward():
-            return records
-        for record in records:
-            if record.backwards < self.backwards:
-                record.update = Update(write.stack, internals.sequence_number(), threading.get_ident())
-        return [record for record in records if record.backwards == self.backwards]
-
-    def before_rebind(self, parameter: Tensor, memory: Tensor) -> None:
-        """For `parameter.data = memory`. `p.data -= step` assigns the same memory, as does a move to where it is."""
-        watchers = watchers_of(parameter)
-        if watchers is not None and watchers.gradient is not None and watchers_of(memory) is not watchers:
-            self._updated_by_hand(watchers)
-            if (successor := watchers_of(memory, create=True)) is not None:
-                successor.gradient, successor.written, successor.weight = watchers.gradient, True, True
-        if self.updating or not watchers or watchers_of(memory) is watchers or memory.shape != parameter.shape:
-            return
-        write = Write(capture(with_modules=True), "aten::set_data")
-        if memory.device == parameter.device and memory.dtype == parameter.dtype and not same_values(memory, parameter):
-            for record in self._unless_stepped_by_hand(watchers, watchers.live(), write):
-                record.write = record.write or write
-
-    def _copy_now(self, record: Record, storage: torch.UntypedStorage) -> None:
-        if record.foreign is not None:
-            record.foreign.written_in_scope = record.foreign.scope.open
-        if record.copy is not None or not storage.nbytes():
-            return
-        with torch.no_grad():
-            saved: Any = record.tensor if record.foreign is None else record.foreign.view_of(storage)
-            unseen_before = record.checksum is not None and not bool(record.checksum == checksum(saved))
-            if record.foreign is not None or (saved._version == record.version and not unseen_before):
-                record.copy = faithful_copy(saved)
-            elif not record.read:
-                record.write = None  # an earlier write escaped us, so these are not the saved values any more
-
-    def after_split(self, source: Tensor, pieces: list[Tensor], operator: str) -> list[Tensor]:
-        if "unsafe" in operator:
-            for piece in pieces:
-                piece._safetrain_own_version = True  # type: ignore[attr-defined]
-        elif (watchers := watchers_of(source, create=True)) is not None and not watchers.weight:
-            if (line := innermost()) in self._splits_written_to:
-                return [as_slice(source, piece) for piece in pieces]
-            watchers.splits |= {line}
-        return pieces
-
-    def expose(self, tensor: Tensor) -> None:
-        """NumPy is about to get a view of this memory, and no operator will tell us of its writes."""
-        if (watchers := watchers_of(tensor)) is None:
-            return
-        watchers.exposed = not watchers.weight
-        for record in watchers.live():
-            self._copy_now(record, tensor.untyped_storage())
-            small = record.tensor is not None and record.copy is not None and record.copy.nbytes <= FIRST_HUNT_LIMIT
-            if small and self.auditing and record.write is None and self._hunts[record.frame] < HUNTS_PER_LINE:
-                self._hunts[record.frame] += 1
-                self.hunt.follow(record)
 
     def before_update(self, parameters: Iterable[Tensor], update: Update) -> None:
         """What still holds these weights is stale from now on. It is not copied: most such graphs are only kept."""
         alive = [item for item in self._earlier_generations if item() is not None]
         self._earlier_generations = [*alive[:8], *alive[8:][-8:], ref(self._generation)]
-        self._generation = _Generation()
+        self._generation, self._node = _Generation(), -1
         if not self.older_graph_is_alive():
             return
         for parameter in parameters:
@@ -330,7 +274,3 @@ class SavedTensors:
 
     def older_graph_is_alive(self) -> bool:
         return any(generation() is not None for generation in self._earlier_generations)
-
-
-def stack_of(record: Record) -> Stack:
-    return record.stack or Stack(() if record.frame is None else (record.frame,))

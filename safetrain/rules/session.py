@@ -314,7 +314,7 @@ class Session:
         if backward.accumulates:
             backward.averaged = self.replicas.collectives() != collectives
             self._note_gradients(backward, roots)
-        self.saved.backwards += 1
+        self.saved.after_backward()
         self.after_backward()
         for observer in () if self.rehearses else self.observers:
             observer.on_backward(roots)

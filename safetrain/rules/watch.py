@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from . import contexts, internals
 from .compiler import let_faults_run_eagerly
 from .patches import Patches
+from .preserver import Preserver
 from .records import HookScope
 from .saved import SavedTensors
 from .sites import capture
@@ -20,7 +21,7 @@ from .writes import interceptor
 
 class Watch:
     def __init__(self, saved: SavedTensors) -> None:
-        self.saved = saved
+        self.saved, self._preserver = saved, Preserver(saved)
         self.on = self.is_installed = False
         self.foreign_hooks_seen = False
         """Autograd checks no versions under anyone's hooks, so writes stay intercepted from then on."""
@@ -68,7 +69,7 @@ class Watch:
     def _intercept(self) -> None:
         if self._interception is None:
             self._interception = patches = Patches()
-            interceptor().install(self.saved, patches, self.operators)
+            interceptor().install(self._preserver, patches, self.operators)
             patches.wrap(Tensor, "numpy", self._to_numpy)
             patches.set(nn.Parameter, "data", property(internals.DATA.__get__, self._set_data))
             patches.wrap(BackwardCFunction, "__setattr__", self._set_on_context)
@@ -82,7 +83,7 @@ class Watch:
     @internals.never_compiled
     def _set_data(self, parameter: Tensor, memory: Tensor) -> None:
         if isinstance(memory, Tensor) and not nn.parameter.is_lazy(parameter):
-            self.saved.before_rebind(parameter, memory)
+            self._preserver.before_rebind(parameter, memory)
         internals.DATA.__set__(parameter, memory)
 
     def _stop_intercepting(self) -> None:
@@ -94,7 +95,7 @@ class Watch:
     def _to_numpy(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         array = original(tensor, *args, **kwargs)
         if tensor.is_cpu:
-            self.saved.expose(tensor)
+            self._preserver.expose(tensor)
         return array
 
     def _enter_foreign_hooks(self, original: Callable[..., Any], hooks: Any) -> Any:
@@ -134,7 +135,7 @@ class Watch:
 
         def pack(tensor: Tensor) -> Any:
             self.other_threads_build_graphs = True
-            return self.saved.pack(tensor)
+            return self.saved.pack_in_full(tensor)
 
         internals.push_saved_hooks(internals.never_compiled(pack), self.saved.unpack)
         try:

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 
+pytestmark = pytest.mark.usefixtures("either_step")
+
 
 class ThroughData(torch.optim.Optimizer):
     """Like apex's optimizers: no version is raised, and `zero_grad` takes no argument."""

@@ -19,13 +19,16 @@ def sampled(in_ci, others):
 def assert_left_alone(train):
     torch.manual_seed(0)
     expected = train()
-    torch.manual_seed(0)
-    with Session(stops=False, on_finding=lambda finding: None) as session:
-        session.audits_every_step = True
-        start_watching(session)
-        guarded = train()
-    assert not session.report.findings, str(session.report)
-    torch.testing.assert_close(guarded, expected, rtol=0, atol=0)
+    for audited in True, False:  # as `check` keeps saved tensors, and as `run` does between its audits
+        torch.manual_seed(0)
+        with Session(stops=False, on_finding=lambda finding: None) as session:
+            session.audits_every_step = audited
+            if audited:
+                start_watching(session)
+            session.watch.switch(True)
+            guarded = train()
+        assert not session.report.findings, str(session.report)
+        torch.testing.assert_close(guarded, expected, rtol=0, atol=0)
 
 
 def two_steps(model, *inputs):

@@ -153,6 +153,9 @@ def train(block, fault, steps=4, autocast=False, device="cpu"):
     return torch.cat([first.weight.flatten(), last.weight.flatten()])
 
 
+PAST_THE_KERNELS = ("scribbling_kernel", "in_inference_mode")
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named_once_and_trains_as_its_twin(name):
     with safetrain.guard() as report:
@@ -163,26 +166,30 @@ def test_a_fault_is_named_once_and_trains_as_its_twin(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_twin_is_left_alone(name):
+def test_the_twin_is_left_alone(name, either_step):
     with safetrain.guard() as report:
         guarded = train(FAULTS[name], lambda step: False)
     assert not report.findings
     assert torch.equal(guarded, train(FAULTS[name], lambda step: False))
 
 
-@pytest.mark.parametrize(
-    "name", ["scaled_sigmoid", "through_data", "checkpoint", "middle_piece", "through_numpy_afterwards"]
-)
+@pytest.mark.parametrize("name", [name for name in FAULTS if name not in PAST_THE_KERNELS])
 def test_a_fault_in_one_late_step_between_audits(name, no_audits):
     with safetrain.guard() as report:
         repaired = train(FAULTS[name], lambda step: step == 6, steps=8)
     assert torch.equal(repaired, train(FAULTS[name], lambda step: False, steps=8))
-    assert len(report.findings) == 1
+    (finding,) = report.findings
+    assert blamed(finding) or "numpy" in name  # only an audit follows NumPy's writes line by line
+
+
+def test_a_late_write_in_inference_mode_stops_and_names_the_saver(no_audits):
+    with pytest.raises(safetrain.SafeTrainError, match=r"product = h \* factor"), safetrain.guard():
+        train(in_inference_mode, lambda step: step == 6, steps=8)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", ["scaled_sigmoid", "through_data", "checkpoint", "reentrant"])
-def test_repair_under_autocast(name, device):
+def test_repair_under_autocast(name, device, either_step):
     with safetrain.guard() as report:
         repaired = train(FAULTS[name], lambda step: True, autocast=True, device=device)
     assert torch.equal(repaired, train(FAULTS[name], lambda step: False, autocast=True, device=device))
@@ -216,7 +223,7 @@ def test_a_write_that_cannot_be_undone_stops(monkeypatch):
         train(scribbling_kernel, lambda step: True)
 
 
-def test_a_parameter_that_the_forward_rewrites():
+def test_a_parameter_that_the_forward_rewrites(either_step):
     def gradient(renormalise_in_place):
         torch.manual_seed(0)
         table, x = nn.Embedding(5, 3, max_norm=0.5), torch.randn(2, 3, requires_grad=True)
@@ -229,7 +236,7 @@ def test_a_parameter_that_the_forward_rewrites():
     assert torch.equal(repaired, gradient(False)) and report.findings[0].repaired
 
 
-def test_a_numpy_view_still_sees_the_tensor_after_a_repair():
+def test_a_numpy_view_still_sees_the_tensor_after_a_repair(either_step):
     weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
     view = x.numpy()
     with safetrain.guard():
@@ -255,7 +262,7 @@ CORRECT = {
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_correct_code_that_looks_suspicious(name):
+def test_correct_code_that_looks_suspicious(name, either_step):
     def run():
         return train(lambda h, fault: CORRECT[name](h), lambda step: False)
 
@@ -272,7 +279,7 @@ def test_hooks_that_copy_make_a_later_write_harmless():
 
 
 @pytest.mark.parametrize("cell", [nn.GRU, nn.LSTM, nn.RNN])
-def test_recurrent_layers_with_a_retained_graph(cell):
+def test_recurrent_layers_with_a_retained_graph(cell, either_step):
     def run():
         torch.manual_seed(0)
         layer = cell(3, 4, 2)
