@@ -1,5 +1,6 @@
 """Ties the guard to one call of the Trainer."""
 
+import os
 import sys
 import threading
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..findings.finding import Finding
 from ..findings.report import Report
 from ..rules.patches import Patches
 from ..rules.session import Session, announce
+from .forks import fork_until_alive
 from .manual import ManualUpdates
 from .preflight import find_dummy_batch
 from .rank_channel import RankChannel
@@ -58,6 +60,7 @@ class GuardCallback(Callback):
             spawned = getattr(strategy, "_start_method", "popen") != "popen"
             self._channel = RankChannel(self._record, parent_reports=spawned)
             ExactShards(trainer).install(self._patches)
+            self._patches.wrap(os, "fork", fork_until_alive)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._patches is not None

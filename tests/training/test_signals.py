@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from training.long_runs.launching import Job, command, fit, free_port, load, send, srun
+from training.long_runs.launching import Job, assert_same_run, command, fit, free_port, load, send, srun
 
 pytestmark = pytest.mark.slow
 
@@ -107,3 +107,11 @@ def test_torchrun_itself(tmp_path):
     done = start(tmp_path, send("SIGTERM", 7), launcher=[*launcher, f"--master-port={free_port()}"])
     assert done.returncode == 0 and "resuming run/checkpoints/last.ckpt at step 8" in done.stderr, done.stderr
     assert load(tmp_path / "run")["global_step"] == 18
+
+
+def test_a_loader_worker_that_hangs_inside_fork_is_replaced(tmp_path):
+    settings = ["data.num_workers=1", "trainer.max_epochs=1"]
+    fit(tmp_path, "toy", *settings, "output_dir=plain", ranks=2)
+    stuck = "trainer.callbacks={_target_:toys.StuckForks}"
+    Job(tmp_path, "toy", *settings, "output_dir=stuck", stuck, ranks=2).finish(timeout=120)
+    assert_same_run(tmp_path / "plain", tmp_path / "stuck")

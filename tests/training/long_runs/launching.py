@@ -1,5 +1,6 @@
 """Runs of the command line, forked from a process that has imported torch, so that each starts in milliseconds."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).parent
+STACKS = signal.SIGRTMIN
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["safetrain.cli.jobs", "safetrain.training.figures", "torch._dynamo", "torch.utils.tensorboard", "timm"]
@@ -31,6 +33,8 @@ def _be_rank(arguments, cwd, log, scratch, environment):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable()
+    faulthandler.register(STACKS)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     sys.exit(main(arguments))
@@ -89,6 +93,12 @@ class Job:
                 os.killpg(rank.pid, signal.SIGKILL)
             rank.join()
 
+    def _show_stacks(self):
+        for rank in self.ranks:
+            with suppress(ProcessLookupError):
+                os.killpg(rank.pid, STACKS)
+            time.sleep(1)
+
     def finish(self, status=0, timeout=300):
         """Demand the exit status of every rank, and return what they printed."""
         deadline = time.monotonic() + timeout
@@ -96,9 +106,11 @@ class Job:
             rank.join(max(0, deadline - time.monotonic()))
         statuses = [rank.exitcode for rank in self.ranks]
         if None in statuses:
+            self._show_stacks()
             self.kill()
         output = self.log.read_text()
-        assert statuses == (status if isinstance(status, list) else [status] * len(statuses)), output[-6000:]
+        expected = status if isinstance(status, list) else [status] * len(statuses)
+        assert statuses == expected, f"exit statuses {statuses}, where None is a hang\n{output[-12000:]}"
         return output
 
 

@@ -218,6 +218,17 @@ class Send(Callback):
         self._send(trainer, "validation")
 
 
+class StuckForks(Callback):
+    """The first and third process that each rank forks never return from `fork`."""
+
+    def __init__(self):
+        self.forks = 0
+        os.register_at_fork(before=self._count, after_in_child=lambda: self.forks in (1, 3) and time.sleep(600))
+
+    def _count(self):
+        self.forks += 1
+
+
 class Record(Callback):
     """Appends each batch's epoch, learning rate, sample indices and first random numbers to a file for each rank."""
 
