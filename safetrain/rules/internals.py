@@ -222,6 +222,11 @@ def current_kernel(name: str, key: str) -> Callable[..., Any]:
     return _C._dispatch_get_computed_kernel_for_dispatch_key(name, getattr(_C.DispatchKey, key)).call_boxed
 
 
+def hold_kernels(places: list[tuple[str, str, Any]]) -> list[Any]:
+    """Handles that keep the present kernel of each (operator, key) in memory after it is withdrawn."""
+    return [current_kernel(name, key) for name, key, _ in places]
+
+
 def kernel_for_numbers(operator: Operator) -> Callable[..., Any]:
     """Autograd's own kernel, for where a Python number stands for a tensor, which `current_kernel` refuses."""
     name, overload = _split_name(operator)

@@ -55,7 +55,13 @@ class Watch:
         internals.pop_saved_hooks()
         self.saved.hunt.stop()
 
+    @property
+    def _kernels_are_shared(self) -> bool:
+        return self._interception is not None and interceptor().other_threads_write
+
     def narrow(self, operators: frozenset[str] | None) -> None:
+        if self._kernels_are_shared:
+            operators = None
         if operators != self.operators:
             self.operators = operators
             self._stop_intercepting()
@@ -63,7 +69,7 @@ class Watch:
     def rest(self) -> None:
         """Give up the cost on writes too. A watched graph that outlives this is still checked by version."""
         self.switch(False)
-        if not self.foreign_hooks_seen:
+        if not (self.foreign_hooks_seen or self._kernels_are_shared):
             self._stop_intercepting()
 
     def _intercept(self) -> None:

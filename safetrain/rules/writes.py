@@ -4,8 +4,11 @@ A Python kernel goes in front of autograd's for each writing operator. It reache
 of composite operators, moves no memory, and is invisible to `torch.compile`.
 """
 
+import threading
+import time
 from collections.abc import Callable
 from functools import cache, partial
+from threading import get_ident
 from typing import Any, Protocol
 
 import torch
@@ -13,8 +16,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from . import internals
-from .internals import Operator, never_compiled
+from .internals import Operator, in_backward, never_compiled
 from .patches import Patches
+
+GRACE_SECONDS = 1.0
+"""A withdrawn kernel is freed at the first withdrawal that comes at least this much later."""
 
 
 class WriteListener(Protocol):
@@ -24,6 +30,19 @@ class WriteListener(Protocol):
     def after_write(self, token: Any) -> None: ...
 
     def after_split(self, source: Tensor, pieces: list[Tensor], operator: str) -> list[Tensor]: ...
+
+
+class _Nobody:
+    """Listens for a thread that is still inside a kernel after it was withdrawn."""
+
+    def before_write(self, tensor: Tensor, operator: str) -> Any:
+        return None
+
+    def after_write(self, token: Any) -> None:
+        pass
+
+    def after_split(self, source: Tensor, pieces: list[Tensor], operator: str) -> list[Tensor]:
+        return pieces
 
 
 def _write_kernel(operator: Operator, key: str, owner: "WriteInterceptor") -> Callable[..., Any]:
@@ -42,6 +61,8 @@ def _write_kernel(operator: Operator, key: str, owner: "WriteInterceptor") -> Ca
 
     @never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() != owner.thread and not in_backward():
+            owner.note_other_thread()
         # Nothing has saved such a tensor. Not asking for its storage also lets autograd go on summing gradients in it.
         unsaved, has_number = writes_itself and untouched(args[0]), False
         for position in tensors:
@@ -83,23 +104,32 @@ class _Kernels:
 
     def __init__(self, kernels: list[tuple[str, str, Callable[..., Any]]]) -> None:
         self._kernels = kernels
+        self._registered = kernels[:0]
         self._library: torch.library.Library | None = None
+        self._withdrawn: list[tuple[float, list[Any]]] = []
 
     def switch(self, on: bool, only: frozenset[str] | None) -> None:
         if on and self._library is None:
             self._library = torch.library.Library("aten", "IMPL")
-            for name, key, kernel in self._kernels:
-                if only is None or name in only:
-                    self._library.impl(name, kernel, key, with_keyset=True)
+            self._registered = [item for item in self._kernels if only is None or item[0] in only]
+            for name, key, kernel in self._registered:
+                self._library.impl(name, kernel, key, with_keyset=True)
         elif not on and self._library is not None:
+            # Another thread may be inside one of them, waiting for the interpreter's lock, and torch would free it.
+            now = time.monotonic()
+            self._withdrawn = [item for item in self._withdrawn if now - item[0] < GRACE_SECONDS]
+            self._withdrawn.append((now, internals.hold_kernels(self._registered)))
             internals.unregister(self._library)
             self._library = None
 
 
 class WriteInterceptor:
-    listener: WriteListener
+    listener: WriteListener = _Nobody()
 
     def __init__(self) -> None:
+        self.thread = get_ident()
+        self.other_threads_write = False
+        """torch's table of kernels has no lock, so it had better not change while another thread may read it."""
         kernels: dict[bool, list[Any]] = {False: [], True: []}
         for key in internals.autograd_keys():
             for operator in internals.writing_operators():
@@ -112,7 +142,7 @@ class WriteInterceptor:
 
     def install(self, listener: WriteListener, patches: Patches, only: frozenset[str] | None) -> None:
         patches.set(self, "listener", listener)
-        self._only = only
+        self._only, self.thread, self.other_threads_write = only, get_ident(), False
         patches.callback(self._switch, False)
         self._switch(True)
         for owner, name in internals.writing_collectives():
@@ -120,6 +150,13 @@ class WriteInterceptor:
         for direction, change in (("increment", 1), ("decrement", -1)):
             for owner, name in internals.transform_boundaries(direction):
                 patches.wrap(owner, name, partial(self._cross_transform, change))
+
+    def note_other_thread(self) -> None:
+        """The threads of autograd and of process groups write only while their caller waits."""
+        self.other_threads_write = self.other_threads_write or any(
+            thread.ident == get_ident() and not isinstance(thread, threading._DummyThread)
+            for thread in threading.enumerate()
+        )
 
     def _switch(self, on: bool) -> None:
         self._on = on

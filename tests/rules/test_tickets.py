@@ -99,10 +99,10 @@ def test_a_dropped_graph_frees_its_tensors_without_the_collector():
 def test_forwards_with_no_backward_leave_nothing_behind(writes):
     weight, scratch = torch.ones(1, requires_grad=True), torch.ones(2)
     with safetrain.guard():
-        for _ in range(3 * BATCH):
+        for _ in range(6 * BATCH):
             output = weight.sin()
             if writes:
                 scratch[:1].zero_()
-    assert kept_by_the_index() < 1.5 * BATCH
+    assert kept_by_the_index() < 2.5 * BATCH
     del output
     assert not any(type(value) is Bundle for value in gc.get_objects())
