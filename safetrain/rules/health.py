@@ -56,7 +56,8 @@ class FirstNonFinite:
 
     def _look(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if self.site is None and not internals.is_tracing():
-            tensors = [item for item in tree_leaves(output) if isinstance(item, Tensor) and item.is_floating_point()]
+            outputs = (output,) if type(output) is Tensor else tree_leaves(output)
+            tensors = [item for item in outputs if isinstance(item, Tensor) and item.is_floating_point()]
             # Minus infinity is how attention masks and log-probabilities say "never".
             if any(not item.detach().max().item() < math.inf for item in tensors if _is_dense(item)):
                 self.site = locate(capture(with_modules=True), self.root)

@@ -30,7 +30,7 @@ from .records import (
     stack_of,
     watchers_of,
 )
-from .sites import Frame, Stack, capture, innermost
+from .sites import Frame, OperatorStacks, Stack, capture, innermost
 from .tickets import BATCH, READ, TICKETS, WIDTH, Bundle, Ticket
 
 EXPOSED_COPY_LIMIT = 16 * 2**20
@@ -82,6 +82,7 @@ class SavedTensors:
         self._earlier_generations: list[ReferenceType[_Generation]] = []
         self.writing: dict[int, tuple[Watchers, Tensor, int, str]] = {}
         """For each thread that is inside a writing operator: the target, its version, and the operator."""
+        self._stacks = OperatorStacks()
         self._node = -1
         self._bundle: ReferenceType[Bundle] = ref(Bundle())
         """That of the node with this sequence number."""
@@ -127,7 +128,7 @@ class SavedTensors:
 
     def after_backward(self) -> None:
         self.backwards += 1
-        self._node = -1
+        self._node, self._stacks = -1, OperatorStacks()  # a stack keeps its modules alive
         TICKETS.sort()
 
     @never_compiled
@@ -142,7 +143,7 @@ class SavedTensors:
         record = Record()
         record.version, record.backwards, record.generation = tensor._version, self.backwards, self._generation
         if self.auditing:
-            record.stack = capture(with_modules=True)
+            record.stack = self._stacks.capture()
             record.frame = next(iter(record.stack.frames), None)
         else:
             record.frame = innermost()

@@ -1,6 +1,5 @@
 """One guarded stretch of training: it hears every backward, clear, clip and step, and asks each rule."""
 
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -15,13 +14,14 @@ from ..errors import SafeTrainError
 from ..findings.finding import Finding
 from ..findings.render import render
 from ..findings.report import Report
-from . import by_hand, internals, order, overwrites
+from . import by_hand, internals, order
 from .audits import AuditSchedule
 from .gradient_findings import names_of, never_cleared
 from .gradients import Backward, Ledger
 from .internals import EngineCall, outside_compile
 from .patches import Patches
 from .records import Record, Update, Write
+from .repairs import Repairs
 from .replicas import Replicas
 from .routine import Routine
 from .saved import SavedTensors
@@ -74,11 +74,8 @@ class Session:
         self.watch = Watch(self.saved)
         self.steps = StepHooks(self.before_update, self.after_update)
         self.audits = AuditSchedule()
-        self.needs_repair = self.reentrant = self.retains_graphs = self.audits_every_step = False
-        self.savers: set[nn.Module | None] = set()
-        """The modules in which an overwritten tensor was saved; None stands for anywhere."""
-        self.writers: set[str] = set()
-        """The operators that overwrote them."""
+        self.repairs = Repairs(root, self.raise_findings)
+        self.reentrant = self.retains_graphs = self.audits_every_step = False
         self.always_watches = False
         self.rehearses = False
         """If so, its owner decides what becomes of its findings, and observers hear nothing of it."""
@@ -90,8 +87,6 @@ class Session:
         self._backward = Stack(())
         self._update: Update | None = None
         self._newest_update: Update | None = None
-        self._causes_seen: set[tuple[Any, ...]] = set()
-        self._overwrites: list[tuple[float, tuple[Any, ...], Finding]] = []
         self._patches = Patches()
         self._outer: Session | None = None
         self._was_watching = self._has_no_optimizer = False
@@ -110,7 +105,7 @@ class Session:
 
     def __exit__(self, *exception: Any) -> None:
         self._patches.close()
-        self._report_overwrites()  # from a tensor that was unpacked outside any backward
+        self.repairs.report()  # from a tensor that was unpacked outside any backward
         Session.active = self._outer
         for finding in self.report.findings:
             if not finding.culprit_known:
@@ -162,11 +157,6 @@ class Session:
         allowance = DIAGNOSIS_COPY_ALLOWANCE if self.audits_every_step else TRAINING_COPY_ALLOWANCE
         self.saved.auditing, self.saved.copy_allowance = on, allowance
 
-    def learn_repairs(self, rehearsal: "Session") -> None:
-        self.needs_repair |= rehearsal.needs_repair
-        self.savers |= rehearsal.savers
-        self.writers |= rehearsal.writers
-
     def raise_finding(self, finding: Finding) -> None:
         self.raise_findings([finding])
 
@@ -187,35 +177,14 @@ class Session:
     def overwritten(self, record: Record, current: Tensor, *, visible: bool) -> None:
         if record.copy is None and visible and self.watch.operators is not None:
             raise RuntimeError(f"a tensor {internals.OVERWRITE_ERROR}")  # as autograd would, so that it is replayed
-        self.needs_repair, write = True, record.write
-        if record.stack is not None:
-            self.savers.add(next(iter(record.stack.modules), None))
-        if write is not None and write.operator is not None:
-            self.writers.add(write.operator)
-        cause = (record.frame, write and write.stack.frames[:1], write and tuple(map(id, write.stack.modules[:1])))
-        if record.copy is not None and cause in self._causes_seen:
-            return
-        finding = overwrites.overwritten(record, current, visible, self._backward, self.root)
-        if not visible and self.saved.auditing and self.audits.has_gaps and (write is None or not self.always_watches):
-            finding.notes.append("an audit found this, so steps since the last audit may have had wrong gradients")
-        self._overwrites.append((math.inf if write is None else write.serial, cause, finding))
-        if record.copy is None and self.stops:
-            self._report_overwrites()
+        missed_before = self.saved.auditing and self.audits.has_gaps and not (record.write and self.always_watches)
+        finding = self.repairs.note_overwrite(record, current, visible, self._backward, missed_before)
+        if finding is not None and record.copy is None and self.stops:
+            self.repairs.report()
             raise stop_error([finding])  # silencing a finding does not license a wrong gradient
 
-    def _report_overwrites(self) -> None:
-        """Backward meets the last write first, but the first write is the first cause."""
-        found, self._overwrites = self._overwrites[::-1], []
-        found.sort(key=lambda item: item[0])
-        self._causes_seen.update(cause for _, cause, _ in found)
-        self.raise_findings(finding for _, _, finding in found)
-
     def piece_written(self, piece: Tensor, write: Write) -> None:
-        self.needs_repair = True
-        self.savers.add(None)
-        if (cause := write.stack.frames[:1]) not in self._causes_seen:
-            self._causes_seen.add(cause)
-            self.raise_finding(overwrites.piece_written(piece, write, self.root))
+        self.repairs.note_piece(piece, write)
 
     def applied_again(self, backward: Stack) -> None:
         if self._has_no_optimizer:
@@ -226,7 +195,7 @@ class Session:
 
     def stepped_early(self, update: Update, forward: Stack | None, parameter: Tensor | None = None) -> None:
         if update.happened:
-            self._report_overwrites()
+            self.repairs.report()
             weight = None if parameter is None or self.root is None else names_of([parameter], self.root).strip("`")
             self.raise_finding(order.stepped_early(update, forward, self._backward, self.root, weight))
 
@@ -307,8 +276,7 @@ class Session:
         finally:
             for alarm in alarms:
                 alarm.remove()
-            if self._overwrites:
-                self._report_overwrites()
+            self.repairs.report()
         if known is not None:
             order.date_new_nodes(result or [slot.parameter.grad for slot in self.ledger.slots()], known)
         if backward.accumulates:

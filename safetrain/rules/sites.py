@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 from dataclasses import replace
 from functools import wraps
 from itertools import islice
@@ -18,7 +19,7 @@ from torch import nn
 
 from ..findings.finding import Site
 from .compiler import source_of
-from .internals import MODULE_CALL
+from .internals import MODULE_CALL, sequence_number
 
 Frame = tuple[CodeType, int]
 """A code object and the offset of its current instruction: cheap to take, and it keeps no local variable alive."""
@@ -82,6 +83,21 @@ def capture(with_modules: bool = False, start: FrameType | None = None) -> Stack
             frames += [(source, 0)] * BLAMABLE[source.co_filename]
         frame = frame.f_back  # type: ignore[assignment]
     return Stack(tuple(frames), tuple(modules))
+
+
+class OperatorStacks:
+    """An operator saves up to seven tensors in one call, and one walk of the stack serves them all."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Any, Stack] = None, Stack(())
+
+    def capture(self) -> Stack:
+        call = threading.get_ident(), sequence_number(), innermost()
+        known, stack = self._latest
+        if call != known:
+            stack = capture(with_modules=True)
+            self._latest = call, stack
+        return stack
 
 
 def innermost() -> Frame | None:

@@ -32,6 +32,7 @@ _FOREIGN_PACKAGES = (
     "torch.distributed",
     "safetrain.rules",
 )
+_TABLES = (dict, set)
 _MAX_OBJECT_DEPTH = 4
 
 
@@ -79,6 +80,14 @@ class Snapshot:
         self._seen: dict[int, Any] = {id(value): value for value in skip}
         self._undo: list[Callable[[], Any]] = [Generators(device).restore]
         self._empty: list[Any] = []
+        # A model has thousands of these, and an undo function for each would keep the garbage collector busy.
+        self._containers: list[Any] = []
+        self._contents: list[Any] = []
+        self._trainable: list[Tensor] = []
+        self._frozen: list[Tensor] = []
+        self._tensors: list[Tensor] = []
+        self._memories: list[Tensor] = []
+        self._values: list[Tensor] = []
         for root in roots:
             self._take(root, 0)
         self._seen.clear()
@@ -86,27 +95,41 @@ class Snapshot:
     def restore(self) -> None:
         for container in filter(None, self._empty):
             container.clear()
+        for container, content in zip(self._containers, self._contents):
+            _refill(container, content)
+        for parameter in self._trainable:
+            parameter.requires_grad_(True)
+        for parameter in self._frozen:
+            parameter.requires_grad_(False)
         with torch.no_grad():
-            for undo in self._undo:
-                undo()
+            for tensor, memory, values in zip(self._tensors, self._memories, self._values):
+                _restore_tensor(tensor, memory, values)
+        for undo in self._undo:
+            undo()
+
+    def _keep(self, container: Any, content: Any) -> None:
+        self._containers.append(container)
+        self._contents.append(content)
 
     def _take(self, value: Any, depth: int) -> None:
-        if value is None or isinstance(value, _LEFT_ALONE) or id(value) in self._seen:
-            return
-        if isinstance(value, dict | set) and not value:  # a module has a dozen, for its hooks
+        if isinstance(value, _TABLES) and not value:  # a module has a dozen, for its hooks
             self._empty.append(value)
+            return
+        if value is None or isinstance(value, _LEFT_ALONE) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         children: Iterable[Any] = ()
         if isinstance(value, Tensor):
             if isinstance(value, nn.Parameter):
-                self._undo.append(partial(value.requires_grad_, value.requires_grad))
+                (self._trainable if value.requires_grad else self._frozen).append(value)
             frozen = value.is_inference() and not torch.is_inference_mode_enabled()
             plain = value.layout == torch.strided and not (
                 frozen or value.is_nested or value.is_meta or 0 in value.stride()
             )
             if plain and value.is_leaf and (self._weights or not isinstance(value, nn.Parameter)):
-                self._undo.append(partial(_restore_tensor, value, value.data, value.detach().clone()))
+                self._tensors.append(value)
+                self._memories.append(memory := value.data)
+                self._values.append(memory.clone())
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self._undo.append(partial(np.copyto, value, value.copy()))
@@ -119,11 +142,11 @@ class Snapshot:
         elif isinstance(value, np.random.Generator):
             self._undo.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
         elif isinstance(value, dict):
-            self._undo.append(partial(_refill, value, dict(value)))
+            self._keep(value, dict(value))
             children = list(value.values())
         elif isinstance(value, list | set | deque):
             children = list(value)
-            self._undo.append(partial(_refill, value, children))
+            self._keep(value, children)
         elif isinstance(value, tuple):
             children = value
         elif isinstance(value, nn.Module):

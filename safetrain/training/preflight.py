@@ -108,5 +108,5 @@ def run_preflight(
             finding.notes += [f"found in the phase `{phase.name}`"] * (len(phases) > 1)
         findings += inner.report.findings
         session.report.notes += inner.report.notes
-        session.learn_repairs(inner)
+        session.repairs.learn(inner.repairs)
     return findings

@@ -45,7 +45,7 @@ class Replay:
         if communicated:
             self._stop(session, [], error, "its forward talks to other ranks")
         # Where one fault was new, more may be; and the next step might not bear replaying.
-        session.savers |= {None} if session.needs_repair else set()
+        session.repairs.savers |= {None} if session.repairs.needed else set()
         slots = session.ledger.slots()
         finished = {id(slot.parameter) for slot in session.ledger.touched(slots)}
         tracked = {id(slot.parameter) for slot in slots}
@@ -58,8 +58,8 @@ class Replay:
                 inner.run_engine = lambda call: call()
                 self._backward(repeat, [leaf for leaf in leaves if id(leaf) not in finished], leaves, obstacle)
         findings = inner.report.findings
-        session.learn_repairs(inner)
-        if obstacle or not inner.needs_repair:
+        session.repairs.learn(inner.repairs)
+        if obstacle or not inner.repairs.needed:
             self._stop(session, findings, error, obstacle or "the fault did not show again")
         session.raise_findings(findings)
         return ()

@@ -70,10 +70,10 @@ class GuardedSteps:
         session.audits.start_step()
         audit = session.audits.due or self.inspection is not None or session.audits_every_step
         # A step that could not be replayed after a fault is watched beforehand.
-        savers = self._savers_to_watch() if session.needs_repair else None
-        watched = audit or session.reentrant or self._communicates or (session.needs_repair and savers is None)
+        savers = self._savers_to_watch() if session.repairs.needed else None
+        watched = audit or session.reentrant or self._communicates or (session.repairs.needed and savers is None)
         session.audit(audit)
-        session.watch.narrow(None if watched or savers is None else frozenset(session.writers))
+        session.watch.narrow(None if watched or savers is None else frozenset(session.repairs.writers))
         if watched:
             session.watch.switch(True)
         elif savers is None:
@@ -102,8 +102,8 @@ class GuardedSteps:
         session = self.session
         if session.watch.foreign_hooks_seen or session.saved.suspects:
             return None
-        if self._savers is None or self._savers.savers != session.savers:
-            self._savers = SaverWatch(session.watch, self.module, frozenset(session.savers))
+        if self._savers is None or self._savers.savers != session.repairs.savers:
+            self._savers = SaverWatch(session.watch, self.module, frozenset(session.repairs.savers))
         return self._savers if self._savers.is_complete else None
 
     def _training_step(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
