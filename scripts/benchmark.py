@@ -8,12 +8,13 @@ import tempfile
 from dataclasses import replace
 
 import torch
-from benchmarks import commands, guards, indexing, recipes
+from benchmarks import commands, guards, indexing, profiles, recipes
 from benchmarks.timing import Settings
 
 ROWS = [
     *(guards.mixin, guards.repaired, guards.preflight, guards.verbs, guards.memory, guards.ranks),
     *(recipes.imagenet, recipes.others, recipes.metrics, recipes.parts, commands.commands, indexing.indexing),
+    *(profiles.owners, profiles.operators),
 ]
 
 
@@ -37,10 +38,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=10, help="of timed work for each contender")
     parser.add_argument("--full-size", action="store_true", help="full-size recipes on a CPU too")
+    parser.add_argument("--only", default="", metavar="REGEX", help="only the models and recipes that match")
     args = parser.parse_args()
     if unknown := set(args.rows) - rows.keys():
         parser.error(f"no row {unknown.pop()}")
-    settings = Settings(args.device, args.threads, args.seconds, args.full_size or args.device == "cuda")
+    settings = Settings(args.device, args.threads, args.seconds, args.full_size or args.device == "cuda", args.only)
     settings = replace(settings, pins=args.device == "cpu")
     print(hardware(settings))
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # contenders are killed, and so clean nothing up

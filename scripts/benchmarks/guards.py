@@ -21,7 +21,7 @@ from safetrain.rules.doors import start_watching
 from safetrain.rules.session import Session
 
 from .models import WORKLOADS, Workload, lite, sgd
-from .timing import Contender, Settings, Tick, race, repeat, show
+from .timing import Contender, Settings, Tick, chosen, race, repeat, show
 
 
 class Stock(lightning.LightningModule):
@@ -56,10 +56,10 @@ def fit(kind: type[Stock], workload: Workload, device: str, tick: Tick, ranks: i
 
 def mixin(settings: Settings) -> None:
     """A correct model under the mixin, against stock Lightning; stock runs twice, to show the noise."""
-    for name, workload in WORKLOADS.items():
+    for name in chosen(settings, WORKLOADS):
         kinds = {"stock Lightning": Stock, "stock Lightning again": Stock, "with the mixin": Guarded}
         if "ResNet-50" not in name or settings.full_size:
-            contenders = {label: partial(fit, kind, workload, settings.device) for label, kind in kinds.items()}
+            contenders = {label: partial(fit, kind, WORKLOADS[name], settings.device) for label, kind in kinds.items()}
             show(name, race(contenders, settings))
 
 
@@ -104,12 +104,8 @@ def under_verb(verb: str, contender: Contender, tick: Tick) -> None:
 
 def verbs(settings: Settings) -> None:
     """`run` and `check` on a hand-written loop, beside PyTorch's own two tools."""
-    for name in (
-        "perceptron, 32 by 128",
-        "MobileNetV3, 2 at 64 px",
-        "MobileNetV3, 16 at 128 px",
-        "ResNet-50, 8 at 224 px",
-    ):
+    names = "perceptron, 32 by 128", "MobileNetV3, 2 at 64 px", "MobileNetV3, 16 at 128 px", "ResNet-50, 8 at 224 px"
+    for name in chosen(settings, names):
         plain = partial(loop, WORKLOADS[name], settings.device)
         mutation = torch.autograd.graph.allow_mutation_on_saved_tensors
         contenders = {
@@ -160,7 +156,7 @@ def preflight(settings: Settings) -> None:
         show(name, race(contenders, settings))
 
 
-def _on_two_ranks(contender: Callable[..., None], tick: Tick) -> None:
+def on_two_ranks(contender: Callable[..., None], tick: Tick) -> None:
     """The second rank keeps pace with the first through their collectives."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -175,11 +171,11 @@ def ranks(settings: Settings) -> None:
     """Two ranks, against a plain DDP loop; on GPUs it needs two."""
     for name in "ResNet-18, 8 at 64 px", "MobileNetV3, 16 at 128 px":
         arguments = WORKLOADS[name], settings.device
-        plain = partial(_on_two_ranks, partial(loop, *arguments))
+        plain = partial(on_two_ranks, partial(loop, *arguments))
         contenders = {
             "plain DDP": plain,
-            "stock Lightning": partial(_on_two_ranks, partial(fit, Stock, *arguments)),
-            "with the mixin": partial(_on_two_ranks, partial(fit, Guarded, *arguments)),
+            "stock Lightning": partial(on_two_ranks, partial(fit, Stock, *arguments)),
+            "with the mixin": partial(on_two_ranks, partial(fit, Guarded, *arguments)),
             "run": partial(under_verb, "run", plain),
         }
         show(name, race(contenders, replace(settings, pins=False)))

@@ -27,7 +27,7 @@ from safetrain.training.allocator import keep_freed_memory
 
 from . import culane, htc
 from .guards import quiet_trainer
-from .timing import Contender, Settings, Tick, race, repeat, show
+from .timing import Contender, Settings, Tick, chosen, race, repeat, show
 
 # Each recipe's baseline module, and what its full size needs on generated data.
 RECIPES = {
@@ -36,10 +36,10 @@ RECIPES = {
     "farl_lapa": ("farl_lapa", ["task.pretrained=random"]),
     "resa_culane": ("culane", ["task.pretrained=random"]),
     "scnn_culane": ("culane", ["task.pretrained=random"]),
-    "htc_coco": ("htc", ["task.pretrained=random", "model.backbone.frozen=false"]),
-    "htc_cbv2_coco": ("htc", ["task.pretrained=random"]),
+    "htc_coco": ("htc", ["task.pretrained=random", "model.num_classes=3", "model.backbone.frozen=false"]),
+    "htc_cbv2_coco": ("htc", ["task.pretrained=random", "model.num_classes=3"]),
 }
-SMALL_BATCHES = {"cream_supernet": 16, "cream_retrain": 16, "htc_coco": 1, "htc_cbv2_coco": 1}
+SMALL_BATCHES = {"cream_supernet": 16, "cream_retrain": 16, "htc_coco": 1, "htc_cbv2_coco": 1, "edgeai_mbv3lite": 8}
 
 
 class Ticker(lightning.Callback):
@@ -58,10 +58,12 @@ def fit(name: str, overrides: list[str], tick: Tick) -> None:
 
 
 def _fits(name: str, overrides: list[str], settings: Settings) -> dict[str, Contender]:
-    """On a GPU also with `torch.compile`, for the recipes whose shapes and paths are fixed."""
+    """On a GPU also with the options that are not yet defaults, for the recipes whose shapes and paths are fixed."""
     fits: dict[str, Contender] = {"safetrain fit": partial(fit, name, overrides)}
     if settings.device == "cuda" and not name.startswith(("htc", "cream_supernet")):
-        fits["with task.compile=true"] = partial(fit, name, [*overrides, "task.compile=true"])
+        extra = ["data.on_device=true"] * (name == "edgeai_mbv3lite")
+        for options in filter(None, [extra, [*extra, "task.compile=true"], [*extra, "task.compile=cuda_graphs"]]):
+            fits[" ".join(options)] = partial(fit, name, [*overrides, *options])
     return fits
 
 
@@ -159,7 +161,7 @@ def plain_loop(name: str, overrides: list[str], device: str, tick: Tick) -> None
         tick()
 
 
-def _overrides(name: str, settings: Settings) -> list[str]:
+def overrides_for(name: str, settings: Settings) -> list[str]:
     overrides = [f"trainer.accelerator={settings.device}", *["task.distillation_epoch=0"] * (name == "cream_supernet")]
     if not settings.full_size:
         return overrides
@@ -171,18 +173,22 @@ def _overrides(name: str, settings: Settings) -> list[str]:
     return overrides + ["trainer.precision=16-mixed"] * (settings.device == "cuda" and name == "scnn_culane")
 
 
+def warm_up(name: str) -> int:
+    """The first two steps are audited, and the supernet's board must fill."""
+    return 15 if name == "cream_supernet" else 2
+
+
 def others(settings: Settings) -> None:
     """Each other recipe through `safetrain fit`, against a plain eager loop."""
-    for name in RECIPES:
-        overrides = _overrides(name, settings)
+    for name in chosen(settings, RECIPES):
+        overrides = overrides_for(name, settings)
         contenders = {
             "plain loop": partial(plain_loop, name, overrides, settings.device),
             **_fits(name, overrides, settings),
         }
-        warm_up = 15 if name == "cream_supernet" else 2  # until its board is full
         show(
             name + " (demo)" * (not settings.full_size),
-            race(contenders, replace(settings, keeps_memory=False), warm_up),
+            race(contenders, replace(settings, keeps_memory=False), warm_up(name)),
             speed_up=True,
         )
 
@@ -215,8 +221,8 @@ def _evaluate(verb: str, name: str, overrides: list[str], device: str, tick: Tic
 
 def parts(settings: Settings) -> None:
     """A batch of each recipe's loader, validation and prediction, against its training step."""
-    for name in ("edgeai_mbv3lite", *RECIPES):
-        overrides = _overrides(name, settings)
+    for name in chosen(settings, ("edgeai_mbv3lite", *RECIPES)):
+        overrides = overrides_for(name, settings)
         contenders = {
             "a step, with its loading": partial(fit, name, overrides),
             "loading": partial(_load, name, overrides),

@@ -3,14 +3,17 @@
 import gc
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import statistics
+import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import torch
 
@@ -31,6 +34,8 @@ class Settings:
     seconds: float
     """Of timed work, for each contender of a race."""
     full_size: bool
+    only: str = ""
+    """A regular expression for the names of the models and recipes to time."""
     keeps_memory: bool = True
     """For all contenders: how often glibc gives memory back varies between processes by more than a guard costs."""
     pins: bool = True
@@ -49,6 +54,10 @@ class Result:
         return statistics.fmean(self.turns)
 
 
+def chosen(settings: Settings, names: Iterable[str]) -> list[str]:
+    return [name for name in names if re.search(settings.only, name)]
+
+
 def peak_mib(device: str) -> float:
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
@@ -57,9 +66,9 @@ def peak_mib(device: str) -> float:
 
 def _serve(contender: Contender, pipe: Connection, settings: Settings) -> None:
     os.setpgid(0, 0)  # its loader workers and ranks end with it
-    errors = os.fdopen(os.dup(2), "w", buffering=1)
+    errors, log = os.fdopen(os.dup(2), "w", buffering=1), Path(tempfile.mkdtemp(), "log")
     for stream in 1, 2:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     if settings.pins:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-settings.threads :])
     torch.set_num_threads(settings.threads)
@@ -82,7 +91,8 @@ def _serve(contender: Contender, pipe: Connection, settings: Settings) -> None:
     try:
         contender(tick)
     except BaseException:
-        traceback.print_exc(file=errors)
+        traceback.print_exc()
+    print(log.read_text()[-4000:], file=errors)
     pipe.send(None)
 
 
@@ -142,4 +152,4 @@ def show(title: str, results: Mapping[str, Result], speed_up: bool = False) -> N
     for name, result in results.items():
         compared = f"speed {ratio(baseline, result)}" if speed_up else f"time {ratio(result, baseline)}"
         figures = f"{1000 * result.mean:10.2f} ms {result.peak_mib:8,.0f} MiB"
-        print(f"    {name:<38}{figures}   {compared * (result is not baseline)}", flush=True)
+        print(f"    {name:<46}{figures}   {compared * (result is not baseline)}", flush=True)
