@@ -15,6 +15,8 @@ task:
     per_epoch: ${if_demo:false,true}
 
 data:
+  _target_: safetrain.recipes.edgeai_mbv3lite.data.EdgeAIData
+  on_device: false  # true decodes and augments training images on the GPU, not in the workers
   batch_size: ${if_demo:32,512}
   augmentation:
     _target_: safetrain.recipes.edgeai_mbv3lite.augmentation.Augmentation

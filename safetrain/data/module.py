@@ -4,7 +4,7 @@ import signal
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -90,8 +90,8 @@ class RecipeData(LightningDataModule, ABC):
     def _place(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
-    def _loader(self, dataset: Dataset, **options: Any) -> DataLoader:
-        return DataLoader(
+    def _loader(self, dataset: Dataset, kind: type[DataLoader] = DataLoader, **options: Any) -> DataLoader:
+        return kind(
             dataset,
             num_workers=self.num_workers,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
@@ -103,7 +103,10 @@ class RecipeData(LightningDataModule, ABC):
         )
 
     def train_dataloader(self) -> DataLoader:
-        dataset: Any = self.dataset("train")
+        return self.training_loader(self.dataset("train"), self.collate)
+
+    def training_loader(self, dataset: Any, collate: Callable[[list[Any]], Any], **options: Any) -> DataLoader:
+        """Batches in an order, and with random numbers, that a resumed run finds again."""
         rank, ranks = self._place()
         plans = EpochPlans(partial(self.arrange, dataset, rank, ranks), self.seed, rank)
         if not len(plans):
@@ -111,8 +114,8 @@ class RecipeData(LightningDataModule, ABC):
                 f"{len(dataset)} training samples make no batch of {self.batch_size} on each of {ranks} process(es); "
                 "lower data.batch_size"
             )
-        batches = PlannedBatches(dataset, self.collate)
-        return self._loader(batches, sampler=plans, batch_size=None, persistent_workers=self.num_workers > 0)
+        batches = PlannedBatches(dataset, collate)
+        return self._loader(batches, sampler=plans, batch_size=None, persistent_workers=self.num_workers > 0, **options)
 
     def _evaluation_loader(self, split: str) -> DataLoader:
         dataset: Any = self.dataset(split)

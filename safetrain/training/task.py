@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import LightningModule
@@ -42,7 +42,7 @@ class Task(SafeTrainMixin, LightningModule):
         schedule: Schedule,
         average_decay: float | None = None,
         channels_last: bool = True,
-        compile: bool = False,
+        compile: bool | Literal["cuda_graphs"] = False,
     ) -> None:
         super().__init__()
         self.network = network.to(memory_format=torch.channels_last) if channels_last else network
@@ -51,7 +51,7 @@ class Task(SafeTrainMixin, LightningModule):
         self.output_dir = Path()
         self.pictures: list[Image.Image] = []
         if compile:
-            self.network.compile()
+            self.network.compile(mode="reduce-overhead" if compile == "cuda_graphs" else None)
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         """The named terms of the training loss, already weighted."""

@@ -150,11 +150,22 @@ def test_a_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
         assert all((site / "safetrain" / package / path.relative_to(REPOSITORY / folder)).exists() for path in files)
 
 
+FAST_PATHS = ("task.channels_last=true", "optimizer.fused=true", "task.compile=true")
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("fast_path", ["task.channels_last=true", "optimizer.fused=true", "task.compile=true"])
+@pytest.mark.parametrize(
+    ("fast_path", "accelerator"),
+    [
+        *((path, "cpu") for path in FAST_PATHS),
+        *(pytest.param(path, "cuda", marks=pytest.mark.cuda) for path in (*FAST_PATHS, "task.compile=cuda_graphs")),
+    ],
+)
 def test_a_fast_path_trains_as_the_plain_one_and_is_still_repaired(fast_path, accelerator, tmp_path):
-    common = ("model=mbv3lite_small", "trainer.max_steps=1", "optimizer.lr=10", f"trainer.accelerator={accelerator}")
+    # A CUDA graph is replayed from its third step on, and more steps need a rate at which rounding does not grow.
+    steps, rate = (5, 0.05) if "cuda_graphs" in fast_path else (1, 10)
+    common = ("model=mbv3lite_small", f"trainer.max_steps={steps}", f"optimizer.lr={rate}")
+    common += (f"trainer.accelerator={accelerator}",)
     plain = (*common, "model.dropout=1e-9", "task.channels_last=false", "optimizer.fused=false")
     fit(NAME, tmp_path / "plain", *plain)
     for folder, fault in (("fast", "false"), ("repaired", "true")):

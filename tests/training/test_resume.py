@@ -116,6 +116,14 @@ def test_each_recipe_on_two_ranks_with_workers(tmp_path, name):
 
 
 @pytest.mark.slow
+def test_batches_that_are_finished_ahead_on_the_device(tmp_path):
+    settings = [*RECIPES["edgeai_mbv3lite"], "data.on_device=true", "trainer.limit_val_batches=1"]
+    check_resume(
+        tmp_path, "edgeai_mbv3lite", [*settings, "trainer.max_steps=6", "trainer.limit_train_batches=4"], at(1)
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "steps"), [("toy", 5), pytest.param("toy", 12, marks=LONG), ("own", 6)])
 def test_a_finished_run_can_be_made_longer(tmp_path, name, steps):
     fit(tmp_path, name, "trainer.max_steps=16", "output_dir=unbroken")
