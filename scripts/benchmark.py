@@ -12,7 +12,7 @@ from benchmarks import commands, guards, indexing, profiles, recipes
 from benchmarks.timing import Settings
 
 ROWS = [
-    *(guards.mixin, guards.repaired, guards.preflight, guards.verbs, guards.memory, guards.ranks),
+    *(guards.mixin, guards.ledger, guards.repaired, guards.preflight, guards.verbs, guards.memory, guards.ranks),
     *(recipes.imagenet, recipes.others, recipes.metrics, recipes.parts, commands.commands, indexing.indexing),
     *(profiles.owners, profiles.operators),
 ]

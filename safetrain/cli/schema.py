@@ -48,6 +48,7 @@ def _check_value(key: str, value: Any, hint: Any) -> None:
     words = [word for option in (hint, *typing.get_args(hint)) for word in typing.get_args(option)]
     words = [word for word in words if isinstance(word, str)]
     if words:
+        words += ["true", "false"] * (bool in typing.get_args(hint))
         raise InputError(f"`{key}` cannot be `{value}`; {nearest(str(value), words)}")
     raise InputError(f"`{key}` cannot be `{value}`; it takes {inspect.formatannotation(hint)}")
 

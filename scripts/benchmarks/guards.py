@@ -42,16 +42,16 @@ class Guarded(safetrain.SafeTrainMixin, Stock):
     pass
 
 
-def quiet_trainer(device: str, callback: lightning.Callback, ranks: int = 1) -> lightning.Trainer:
+def quiet_trainer(device: str, callback: lightning.Callback, ranks: int = 1, **options: Any) -> lightning.Trainer:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return lightning.Trainer(accelerator=device, devices=ranks, max_epochs=1, callbacks=[callback], **quiet)
+    return lightning.Trainer(accelerator=device, devices=ranks, max_epochs=1, callbacks=[callback], **quiet, **options)
 
 
-def fit(kind: type[Stock], workload: Workload, device: str, tick: Tick, ranks: int = 1) -> None:
+def fit(kind: type[Stock], workload: Workload, device: str, tick: Tick, ranks: int = 1, **options: Any) -> None:
     ticker = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: tick())
-    quiet_trainer(device, ticker, ranks).fit(kind(workload), itertools.repeat(workload.batch()))
+    quiet_trainer(device, ticker, ranks, **options).fit(kind(workload), itertools.repeat(workload.batch()))
 
 
 def mixin(settings: Settings) -> None:
@@ -61,6 +61,16 @@ def mixin(settings: Settings) -> None:
         if "ResNet-50" not in name or settings.full_size:
             contenders = {label: partial(fit, kind, WORKLOADS[name], settings.device) for label, kind in kinds.items()}
             show(name, race(contenders, settings))
+
+
+def ledger(settings: Settings) -> None:
+    """The mixin where it tracks each gradient, as with a loss scale or several optimizers: here, accumulation."""
+    for name in chosen(settings, ("MobileNetV3, 2 at 64 px", "ResNet-18, 8 at 64 px")):
+        contenders = {
+            label: partial(fit, kind, WORKLOADS[name], settings.device, accumulate_grad_batches=2)
+            for label, kind in {"stock Lightning": Stock, "with the mixin": Guarded}.items()
+        }
+        show(f"{name}, two batches to an update", race(contenders, settings, turn=2))
 
 
 def repaired(settings: Settings) -> None:
