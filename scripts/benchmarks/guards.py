@@ -125,7 +125,8 @@ def verbs(settings: Settings) -> None:
             "check": partial(under_verb, "check", plain),
             "detect_anomaly": partial(plain, around_step=partial(torch.autograd.set_detect_anomaly, True)),
         }
-        results = race(contenders, settings)
+        # A step of seconds has few turns, and a target of 2% needs many.
+        results = race(contenders, replace(settings, seconds=settings.seconds * (4 if "ResNet-50" in name else 1)))
         show(name, results)
         _, run, allowing, check, anomaly = (result.mean - results["plain"].mean for result in results.values())
         print(f"    run adds {run / allowing:.2f} of what the one adds, and check {check / anomaly:.2f} of the other")
