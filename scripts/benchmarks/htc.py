@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ def plain_step(task: InstanceSegmentation, device: torch.device) -> Callable[[Tr
     network = task.network.to(device, memory_format=torch.contiguous_format).train()
     network.backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     optimizer = task.build_optimizer(task.parameter_groups(), fused=None)
+    # The work depends on the proposals, so the weights must follow the recipe's own rates.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: task.schedule(step, 1000, 1_000_000))
     log: dict[str, float] = {}
 
     def step(batch: TrainingBatch) -> None:
@@ -32,6 +35,8 @@ def plain_step(task: InstanceSegmentation, device: torch.device) -> Callable[[Tr
         optimizer.zero_grad()
         sum(losses.values()).backward()
         optimizer.step()
+        scheduler.step()
+        assert all(map(math.isfinite, log.values())), "a model that has diverged does less work"
 
     return step
 
