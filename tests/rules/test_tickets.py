@@ -18,6 +18,10 @@ def kept_by_the_index():
     return len(TICKETS.unsorted) + sum(map(len, TICKETS._by_storage.values()))
 
 
+def bundles():
+    return {id(value): value for value in gc.get_objects() if type(value) is Bundle}
+
+
 def test_each_operator_is_named_for_what_it_saved():
     weight, first, second = torch.ones(3, requires_grad=True), torch.full((3,), 2.0), torch.full((3,), 5.0)
     with safetrain.guard() as report:
@@ -98,6 +102,7 @@ def test_a_dropped_graph_frees_its_tensors_without_the_collector():
 @pytest.mark.parametrize("writes", [False, True])
 def test_forwards_with_no_backward_leave_nothing_behind(writes):
     weight, scratch = torch.ones(1, requires_grad=True), torch.ones(2)
+    left_by_other_tests = bundles()
     with safetrain.guard():
         for _ in range(6 * BATCH):
             output = weight.sin()
@@ -105,4 +110,4 @@ def test_forwards_with_no_backward_leave_nothing_behind(writes):
                 scratch[:1].zero_()
     assert kept_by_the_index() < 2.5 * BATCH
     del output
-    assert not any(type(value) is Bundle for value in gc.get_objects())
+    assert bundles().keys() == left_by_other_tests.keys()
