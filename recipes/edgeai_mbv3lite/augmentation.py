@@ -14,8 +14,11 @@ class Augmentation:
     erasing: float = 0.2
     min_area: float = 0.2
 
+    def crop(self, size: int) -> transforms.RandomResizedCrop:
+        return transforms.RandomResizedCrop(size, scale=(self.min_area, 1.0))
+
     def for_pictures(self, size: int) -> Callable[[Image.Image], Image.Image]:
-        steps = [transforms.RandomResizedCrop(size, scale=(self.min_area, 1.0)), transforms.RandomHorizontalFlip()]
+        steps = [self.crop(size), transforms.RandomHorizontalFlip()]
         return transforms.Compose([*steps, transforms.AutoAugment()] if self.auto_augment else steps)
 
     def erase(self, images: Tensor) -> None:

@@ -67,7 +67,7 @@ class PlannedImages(Dataset):
 
     def __init__(self, images: Images, augmentation: Augmentation, size: int) -> None:
         self.images, self.augmentation = images, augmentation
-        self._crop = transforms.RandomResizedCrop(size, scale=(augmentation.min_area, 1.0))
+        self._crop = augmentation.crop(size)
         self._policy = transforms.AutoAugment()
         self._magnitudes = self._policy._augmentation_space(10, (size, size))
 
@@ -86,7 +86,7 @@ class PlannedImages(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         name = self.images.names[index]
-        path, shape = f"{self.images.folder}/{name}", None
+        path, shape = self.images.path(name), None
         if (jpeg := _plain_jpeg(path)) is not None:
             content, picture = jpeg
         else:

@@ -99,8 +99,11 @@ class Images(Dataset):
     def __len__(self) -> int:
         return len(self.names)
 
+    def path(self, name: str) -> str:
+        # Not `folder / name`: pathlib interns each part, and Python 3.12 never frees those.
+        return f"{self.folder}/{name}"
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         name = self.names[index]
-        # Not `folder / name`: pathlib interns each part, and Python 3.12 never frees those.
-        picture = self.transform(read_rgb(f"{self.folder}/{name}"))
+        picture = self.transform(read_rgb(self.path(name)))
         return {"images": torch.from_numpy(np.array(picture)), "labels": int(self.labels[index]), "names": name}
